@@ -1,0 +1,23 @@
+"""Fused units over stock Chainer links, and the back ends that make them fast."""
+
+from cvfinetune.kernels._accelerate import accelerate
+from cvfinetune.kernels._backends import describe_backend, using_backend
+from cvfinetune.kernels._fixed_weights import fixed_weights
+from cvfinetune.kernels._statistics import freeze_statistics, statistics_frozen
+from cvfinetune.kernels._threads import available_threads, set_threads
+from cvfinetune.kernels._units import conv_unit, global_average_pool, linear, max_pool
+
+__all__ = [
+    "accelerate",
+    "available_threads",
+    "conv_unit",
+    "describe_backend",
+    "fixed_weights",
+    "freeze_statistics",
+    "global_average_pool",
+    "linear",
+    "max_pool",
+    "set_threads",
+    "statistics_frozen",
+    "using_backend",
+]

@@ -1,0 +1,23 @@
+"""The scope inside which weights may be kept in the form that a kernel wants."""
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any
+
+_prepared: ContextVar[dict[Any, Any] | None] = ContextVar("prepared_weights", default=None)
+
+
+@contextlib.contextmanager
+def fixed_weights() -> Iterator[None]:
+    """Promises that no parameter or running statistic changes inside the block.
+
+    Weights are then folded and reordered once, not at every call. `W.array[...] = x` leaves no
+    trace, so nothing is kept outside such a block.
+    """
+    outer = _prepared.get()
+    token = _prepared.set({} if outer is None else outer)
+    try:
+        yield
+    finally:
+        _prepared.reset(token)
