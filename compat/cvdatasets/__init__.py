@@ -1,0 +1,1 @@
+"""The import name cvdatasets, for existing scripts."""

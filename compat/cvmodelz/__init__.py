@@ -1,0 +1,1 @@
+"""The import name cvmodelz, for existing scripts."""

@@ -1,0 +1,3 @@
+"""Fine-tune pretrained image classifiers with Chainer and CuPy."""
+
+__version__ = "1.0.0"
