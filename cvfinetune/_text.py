@@ -1,0 +1,111 @@
+"""Users' text and YAML files, however an editor saved them."""
+
+import re
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import charset_normalizer
+import yaml
+
+from cvfinetune.errors import UserError
+
+MAX_TEXT_BYTES = 1_000_000_000
+MAX_YAML_BYTES = 1_000_000
+MAX_YAML_VALUES = 200_000  # counted with every alias written out
+MAX_YAML_DEPTH = 50
+
+# Left to guess among all encodings, charset_normalizer garbles Spanish.
+_ENCODINGS = ["utf_8", "utf_16", "cp1252", "cp932"]
+
+
+def read_text(path: str | PathLike[str], max_bytes: int = MAX_TEXT_BYTES) -> str:
+    """The file's text, without a byte order mark, and with `\\n` ending its lines."""
+    try:
+        if Path(path).stat().st_size > max_bytes:
+            raise UserError(f"{path} is larger than the limit of {max_bytes:,} bytes.")
+        match = charset_normalizer.from_path(
+            Path(path), cp_isolation=_ENCODINGS, preemptive_behaviour=False
+        ).best()
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+    if match is None or "\0" in str(match):
+        raise UserError(f"{path} is not a text file. If it should be one, save it as UTF-8.")
+    return str(match).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_yaml(path: str | PathLike[str]) -> Any:
+    """The file's plain values. No tag builds an object, and `1e-4` is a number."""
+    text = read_text(path, MAX_YAML_BYTES).expandtabs()  # PyYAML takes no tab for a space
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        start = error.context_mark
+        context = f" ({error.context} from line {start.line + 1})" if start else ""
+        raise UserError(f"{path}{line}: {error.problem}{context}.") from error
+    except yaml.reader.ReaderError as error:
+        number = text.count("\n", 0, error.position) + 1
+        raise UserError(f"{path}, line {number}: remove the control character.") from error
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses repeated keys, and documents that would be huge with their aliases written out."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._depth = 0
+        self._n_values: dict[yaml.Node, int] = {}
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event = self.peek_event()
+        self._depth += 1
+        if self._depth > MAX_YAML_DEPTH:
+            raise _problem(f"nested deeper than the limit of {MAX_YAML_DEPTH} levels", event)
+        node = super().compose_node(parent, index)
+        assert node is not None
+        self._depth -= 1
+        if not isinstance(event, yaml.AliasEvent):
+            self._check(node)
+        elif node not in self._n_values:
+            raise _problem(f"the alias *{event.anchor} stands inside its own anchor", event)
+        return node
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        except (ValueError, LookupError, AttributeError) as error:  # `!!int x`, or month 13
+            kind = node.tag.rpartition(":")[2]
+            raise _problem(f"{node.value!r:.40} is not a valid {kind}", node) from error
+
+    def _check(self, node: yaml.Node) -> None:
+        children = node.value if isinstance(node, yaml.SequenceNode) else []
+        if isinstance(node, yaml.MappingNode):
+            _refuse_repeated_keys(node)
+            children = [child for pair in node.value for child in pair]
+        self._n_values[node] = 1 + sum(self._n_values[child] for child in children)
+        if self._n_values[node] > MAX_YAML_VALUES:
+            limit = f"the limit of {MAX_YAML_VALUES:,} values, with aliases written out"
+            raise _problem(f"holds more than {limit}", node)
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float",
+    re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"),
+    list("-+.0123456789"),
+)
+
+
+def _refuse_repeated_keys(mapping: yaml.MappingNode) -> None:
+    first_lines: dict[str, int] = {}
+    for key, _ in mapping.value:
+        # Real data.yml files repeat `<<` to merge several anchors.
+        if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+            if key.value in first_lines:
+                first = first_lines[key.value]
+                raise _problem(f"the key {key.value!r} is already on line {first}", key)
+            first_lines[key.value] = key.start_mark.line + 1
+
+
+def _problem(text: str, where: Any) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=text, problem_mark=where.start_mark)

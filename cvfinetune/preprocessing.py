@@ -1,0 +1,171 @@
+"""How a picture becomes a model's input. It is stored with the weights."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+from PIL import ExifTags, Image
+
+from cvfinetune.errors import UserError, nearest
+
+__all__ = ["Preprocessing"]
+
+_CHOICES = {
+    "framing": ("crop", "squash"),
+    "interpolation": ("nearest", "box", "bilinear", "hamming", "bicubic", "lanczos"),
+    "channel_order": ("RGB", "BGR"),
+}
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """Call it with an image to get float32 of shape (3, size, size).
+
+    Attributes:
+        framing: "crop" scales the short side to floor(size / crop_fraction) and keeps the centre,
+            as timm does. "squash" scales the whole image to the square; it has no use for
+            `crop_fraction`.
+        white: The value of a white pixel before `mean` and `std` apply.
+        mean, std: Per channel, in `channel_order`.
+        reduced_decode: Whether JPEGs may be decoded at 1/2, 1/4 or 1/8 of their size.
+    """
+
+    size: int = 224
+    framing: str = "crop"
+    crop_fraction: float = 0.95
+    interpolation: str = "bicubic"
+    channel_order: str = "RGB"
+    white: float = 1.0
+    mean: tuple[float, ...] = (0.485, 0.456, 0.406)
+    std: tuple[float, ...] = (0.229, 0.224, 0.225)
+    reduced_decode: bool = False
+
+    def __post_init__(self) -> None:
+        for name, choices in _CHOICES.items():
+            if (value := getattr(self, name)) not in choices:
+                raise UserError(f"Unknown {name} {value!r}. {nearest(value, choices)}")
+        self._require("size", isinstance(self.size, Integral) and self.size > 0, "1 or more")
+        fraction_fits = _is_number(self.crop_fraction, above=0) and self.crop_fraction <= 1
+        self._require("crop_fraction", fraction_fits, "above 0 and at most 1")
+        self._require("white", _is_number(self.white, above=0), "above 0")
+        self._require("mean", _is_triple(self.mean, above=-math.inf), "three numbers")
+        self._require("std", _is_triple(self.std, above=0), "three numbers above 0")
+        # Plain Python values, so that it compares, hashes and goes into JSON.
+        for name, plain in [("size", int), ("crop_fraction", float), ("white", float)]:
+            object.__setattr__(self, name, plain(getattr(self, name)))
+        for name in ("mean", "std"):
+            object.__setattr__(self, name, tuple(map(float, getattr(self, name))))
+
+    def _require(self, name: str, holds: bool, wanted: str) -> None:
+        if not holds:
+            value = getattr(self, name)
+            raise UserError(f"The preprocessing's {name} must be {wanted}, not {value!r}.")
+
+    def __call__(
+        self, image: Image.Image | np.ndarray, size: int | Iterable[int] | None = None
+    ) -> np.ndarray:
+        """`image` is a PIL image, or an RGB or grey array in 0..255: HWC, CHW or HW.
+
+        `size`, a side or (height, width), replaces the stored one.
+        """
+        return self.normalize(self.frame(as_rgb(image), size))
+
+    @property
+    def resample(self) -> Image.Resampling:
+        """Pillow's name for `interpolation`."""
+        return Image.Resampling[self.interpolation.upper()]
+
+    @property
+    def min_side(self) -> int | None:
+        """For `read_image`: the short side that suffices, or None to decode in full."""
+        if not self.reduced_decode:
+            return None
+        return self.size if self.framing == "squash" else int(self.size / self.crop_fraction)
+
+    def frame(self, image: Image.Image, size: int | Iterable[int] | None = None) -> Image.Image:
+        """The first half of a call: scale and crop an RGB image."""
+        size = self.size if size is None else size
+        height, width = map(int, size if isinstance(size, Iterable) else (size, size))
+        if self.framing == "squash":
+            return image.resize((width, height), self.resample)
+
+        least_w, least_h = int(width / self.crop_fraction), int(height / self.crop_fraction)
+        scaled_w = max(least_w, least_h * image.width // image.height)
+        scaled_h = max(least_h, least_w * image.height // image.width)
+        left, top = round((scaled_w - width) / 2), round((scaled_h - height) / 2)
+        if scaled_w * scaled_h <= 8 * least_w * least_h:
+            scaled = image.resize((scaled_w, scaled_h), self.resample)
+            return scaled.crop((left, top, left + width, top + height))
+        # A thin strip could fill the memory if scaled whole. This differs only by rounding.
+        x0, x1 = (x * image.width / scaled_w for x in (left, left + width))
+        y0, y1 = (y * image.height / scaled_h for y in (top, top + height))
+        return image.resize((width, height), self.resample, (x0, y0, x1, y1))
+
+    def normalize(self, image: Image.Image) -> np.ndarray:
+        """The second half of a call: an RGB image as float32 of shape (3, height, width)."""
+        planes = np.empty((3, image.height, image.width), np.float32)
+        for plane, band, mean, std in zip(
+            planes, self.channel_order, self.mean, self.std, strict=True
+        ):
+            plane[...] = np.frombuffer(image.tobytes("raw", band), np.uint8).reshape(plane.shape)
+            plane *= self.white / 255 / std
+            plane -= mean / std
+        return planes
+
+
+def as_rgb(image: Image.Image | np.ndarray) -> Image.Image:
+    """An upright 8-bit RGB image. What is transparent becomes white."""
+    if not isinstance(image, Image.Image):
+        image = _from_array(np.asarray(image))
+    image.load()  # Pillow turns a TIFF upright as it loads, and then drops the tag
+    turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
+        image = _from_array(np.asarray(image) / 257)
+    elif image.mode == "F":
+        values = np.nan_to_num(np.asarray(image))
+        image = _from_array(values * 255 if values.max() <= 1 else values)
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    if image.mode != "RGB":
+        image = image.convert("RGB")
+    if turn is not None:
+        # Not ImageOps.exif_transpose: it writes the EXIF block anew, which odd tags can break.
+        image = image.transpose(turn)
+        image.info = {}  # or it would be turned a second time
+    return image
+
+
+def _from_array(pixels: np.ndarray) -> Image.Image:
+    channel_counts = (1, 3, 4)
+    shape = pixels.shape
+    if pixels.ndim == 3 and shape[2] not in channel_counts:
+        pixels = pixels.transpose(1, 2, 0)
+    has_channels = pixels.ndim == 3 and pixels.shape[2] in channel_counts
+    if not (has_channels or pixels.ndim == 2) or not pixels.size:
+        raise UserError(f"An image has the shape (H, W, 3), (3, H, W) or (H, W), not {shape}.")
+    if pixels.dtype != np.uint8:
+        pixels = np.rint(pixels / 257 if pixels.dtype == np.uint16 else pixels)
+        pixels = pixels.clip(0, 255).astype(np.uint8)
+    return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
+
+
+def _is_number(value: Any, above: float) -> bool:
+    return isinstance(value, Real) and above < float(value) < math.inf
+
+
+def _is_triple(values: Any, above: float) -> bool:
+    is_sequence = isinstance(values, tuple | list | np.ndarray)
+    return is_sequence and len(values) == 3 and all(_is_number(v, above) for v in values)
