@@ -1,25 +1,42 @@
-"""Our fixes to the bundled releases."""
+"""Read the table of fixes and apply one to the bundled sources."""
 
+import tomllib
 from dataclasses import dataclass
 from pathlib import Path
 
 
 @dataclass(frozen=True)
-class Fix:
-    path: str
+class Edit:
+    """Replace `old`, which must occur exactly `count` times in `file`, by `new`."""
+
+    file: str
     old: str
     new: str
+    count: int = 1
+
+
+@dataclass(frozen=True)
+class Fix:
+    name: str
+    reason: str
+    edits: list[Edit]
 
     def apply(self, bundle: Path) -> None:
-        file = bundle / self.path
-        text = file.read_text(encoding="utf-8")
-        if self.old not in text:
-            raise SystemExit(f"A fix no longer applies to {self.path}")
-        file.write_text(text.replace(self.old, self.new), encoding="utf-8")
+        for edit in self.edits:
+            path = bundle / edit.file
+            source = path.read_text(encoding="utf-8")
+            if (found := source.count(edit.old)) != edit.count:
+                raise ValueError(
+                    f"the fix {self.name} no longer applies: {edit.file} has {edit.old!r} "
+                    f"{found} times, not {edit.count}"
+                )
+            path.write_text(source.replace(edit.old, edit.new), encoding="utf-8", newline="\n")
 
 
-FIXES = [
-    Fix("chainer/__init__.py", "from chainer import _environment_check\n", ""),
-    Fix("chainer/__init__.py", "_environment_check.check()", ""),
-    Fix("chainer/functions/array/as_strided.py", "np.sctypes['int']", "(np.int8, np.int16, np.int32, np.int64)"),
-]
+def read_fixes() -> list[Fix]:
+    table = tomllib.loads(Path(__file__).with_name("fixes.toml").read_text(encoding="utf-8"))
+    return [
+        # A fix's file is the default for its edits.
+        Fix(name, fix["reason"], [Edit(**{"file": fix["file"], **edit}) for edit in fix["edits"]])
+        for name, fix in table.items()
+    ]

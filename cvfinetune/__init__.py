@@ -1,3 +1,22 @@
 """Fine-tune pretrained image classifiers with Chainer and CuPy."""
 
+from typing import TYPE_CHECKING
+
+from cvfinetune import _bundle
+
+if TYPE_CHECKING:
+    from cvfinetune.kernels import accelerate
+
+__all__ = ["__version__", "accelerate"]
 __version__ = "1.0.0"
+
+_bundle.activate()
+
+
+def __getattr__(name: str) -> object:
+    # Importing Chainer and NumPy here would make `cvfinetune --help` slow.
+    if name == "accelerate":
+        from cvfinetune.kernels import accelerate
+
+        return accelerate
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,31 @@
+# Every target sets up .venv first. Choose its Python with `make test PYTHON=python3.12`.
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(PATH)
+
+.PHONY: test demo lint install
+
+test: install
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 "$(BIN)/pytest" -n 2 $(ARGS)
+
+demo: install
+	"$(BIN)/python" examples/make_digits.py demo/digits
+	"$(BIN)/cvfinetune" train data.yml DIGITS GLOBAL -mt cvmodelz.ResNet18 --input_size 64 -e 3 \
+		-opt adamw -lr 1e-3 --augmentations random_crop -o demo/run --overwrite
+	@echo "The results are in demo/run: see evaluation.yml, accuracy.png and clf_final.npz."
+
+lint: install
+	"$(BIN)/ruff" check
+	"$(BIN)/ruff" format --check
+	"$(BIN)/mypy"
+	"$(BIN)/lint-imports" --no-logo
+
+install: .venv/installed
+
+.venv/pyvenv.cfg:
+	$(PYTHON) -m venv .venv
+
+# The folder compat is listed because an editable install must learn of a new import name.
+.venv/installed: pyproject.toml setup.py compat $(wildcard bundling/*.*) .venv/pyvenv.cfg
+	"$(BIN)/python" -m pip install --quiet --editable ".[dev]"
+	touch $@

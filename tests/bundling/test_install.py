@@ -1,0 +1,84 @@
+"""What an installation looks like from outside. .ci/run also installs a real wheel."""
+
+import importlib.metadata
+import logging
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import chainer
+import cvargparse
+import pytest
+
+import cvfinetune
+
+BUNDLE = Path(chainer.__file__).parents[1]
+
+
+def python(code, cwd, *flags, path=()):
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, path))}
+    command = [sys.executable, *flags, "-c", code]
+    return subprocess.run(
+        command, cwd=cwd, env=environment, capture_output=True, text=True, check=True
+    )
+
+
+def test_importing_the_package_is_light_and_silent(tmp_path):
+    run = python("import sys, cvfinetune; print({'chainer', 'numpy'} & {*sys.modules})", tmp_path)
+    assert (run.stdout, run.stderr) == ("set()\n", "")
+
+
+def test_an_unknown_attribute_is_an_attribute_error():
+    with pytest.raises(AttributeError, match="decelerate"):
+        _ = cvfinetune.decelerate
+
+
+def test_the_bundle_is_found_where_pth_files_are_not_read(tmp_path):
+    target = tmp_path / "target"
+    shutil.copytree(Path(cvfinetune.__file__).parent, target / "cvfinetune")
+    (target / BUNDLE.name / "chainer").mkdir(parents=True)
+    (target / BUNDLE.name / "chainer/__init__.py").write_text("print('bundled')")
+    run = python("import cvfinetune, chainer", tmp_path, "-S", path=[target])
+    assert (run.stdout, run.stderr) == ("bundled\n", "")
+
+
+@pytest.mark.parametrize("imports", ["chainer, cvfinetune", "cvfinetune, chainer"])
+def test_a_foreign_chainer_is_named(tmp_path, imports):
+    foreign = tmp_path / "site" / "chainer"
+    foreign.mkdir(parents=True)
+    (foreign / "__init__.py").touch()
+    message = python(f"import {imports}", tmp_path, path=[foreign.parent]).stderr
+    assert str(foreign) in message
+    assert "pip uninstall chainer" in message
+
+
+def test_the_bundle_has_licences_and_no_metadata():
+    assert "Preferred Networks" in (BUNDLE / "LICENSE.chainer").read_text()
+    assert "cvargparse" in (BUNDLE / "NOTICE.txt").read_text(encoding="utf-8")
+    assert list(importlib.metadata.distributions(path=[str(BUNDLE)])) == []
+
+
+def test_cvargparse_parses_and_leaves_no_log_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(logging, "root", logging.RootLogger(logging.WARNING))
+
+    class Colour(cvargparse.utils.BaseChoiceType):
+        RED = 1
+        BLUE = 2
+        Default = RED
+
+    @cvargparse.cvdataclass
+    class Sizes:
+        width: int = 1
+
+    parser = cvargparse.GPUParser(cvargparse.ArgFactory([Colour.as_arg("colour")]).epochs())
+    parser.add_args(Sizes)
+    args = parser.parse_args(["-g0", "-e", "2", "--colour", "blue", "--width", "5"])
+    assert (args.gpu, args.epochs, Colour.get(args.colour), args.width) == ([0], 2, Colour.BLUE, 5)
+
+    modes = cvargparse.ModeParserFactory()
+    modes.add_mode("train").add_args([cvargparse.Arg.flag("--fast")])
+    assert modes.parse_args(["train", "--fast"]).fast
+    assert list(tmp_path.iterdir()) == []
