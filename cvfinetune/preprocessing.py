@@ -116,12 +116,11 @@ class Preprocessing:
     def normalize(self, image: Image.Image) -> np.ndarray:
         """The second half of a call: an RGB image as float32 of shape (3, height, width)."""
         planes = np.empty((3, image.height, image.width), np.float32)
-        for plane, band, mean, std in zip(
-            planes, self.channel_order, self.mean, self.std, strict=True
-        ):
-            plane[...] = np.frombuffer(image.tobytes("raw", band), np.uint8).reshape(plane.shape)
-            plane *= self.white / 255 / std
-            plane -= mean / std
+        for i, band in enumerate(self.channel_order):
+            pixels = np.frombuffer(image.tobytes("raw", band), np.uint8)
+            planes[i] = pixels.reshape(image.height, image.width)
+            planes[i] *= self.white / 255 / self.std[i]
+            planes[i] -= self.mean[i] / self.std[i]
         return planes
 
 

@@ -1,0 +1,1 @@
+"""The parts that a dataset class is made of."""

@@ -1,0 +1,189 @@
+"""data.yml: where data sets and weight files are."""
+
+import datetime
+import difflib
+import logging
+import os
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from cvfinetune._text import read_yaml
+from cvfinetune.errors import UserError, nearest
+
+logger = logging.getLogger(__name__)
+
+WHOLE_IMAGES = "GLOBAL"
+ANNOTATION_TYPES = ("FILE_LIST", "FOLDER")
+
+_TOP_KEYS = ("BASE_DIR", "DATA_DIR", "MODEL_DIR", "MODELS", "DATASETS", "PART_TYPES", "PARTS")
+_MODEL_KEYS = ("folder", "weights", "class_key")
+_DATASET_KEYS = (
+    *("folder", "annotations", "annotation_type", "n_classes"),
+    *("test_fold_id", "train_images", "val_images"),
+    # Files written for 0.12 carry these. Training on whole images has no use for them.
+    *("test_images", "feature_suffix", "features", "rescale_size", "scales", "is_uniform"),
+)
+
+
+@dataclass(frozen=True)
+class DatasetEntry:
+    """Where one data set is, and how it is laid out.
+
+    Attributes:
+        root: The annotation folder.
+        annotation_type: FILE_LIST or FOLDER. None goes by whether `root` has an images.txt.
+        n_classes: None stands for as many as the annotations hold.
+        test_fold_id: The value in tr_ID.txt that marks a test image.
+        train_images, val_images: FOLDER's two folders, relative to `root`.
+        origin: Where the entry was written, for messages.
+    """
+
+    root: Path
+    annotation_type: str | None = None
+    n_classes: int | None = None
+    test_fold_id: int = 0
+    train_images: str = "train"
+    val_images: str = "val"
+    origin: str = ""
+
+
+class DataConfig:
+    """A data.yml file. Only the entries that are asked for have to be valid."""
+
+    def __init__(self, content: Any, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+        self._top = _Section(content, self.path).with_keys(_TOP_KEYS)
+        # YAML reads a lone `~` as nothing.
+        is_home = self._top.values.get("BASE_DIR", ".") is None
+        base = Path.home() if is_home else self._top.path("BASE_DIR", ".")
+        self._base = self.path.absolute().parent / base
+
+    @classmethod
+    def read(cls, path: str | os.PathLike[str]) -> Self:
+        return cls(read_yaml(path), path)
+
+    def dataset(self, name: str, parts: str = WHOLE_IMAGES) -> DatasetEntry:
+        """The entry `name` of DATASETS, at BASE_DIR/DATA_DIR/folder/annotations."""
+        datasets = self._top.section("DATASETS")
+        if name not in datasets.values:
+            raise UserError(f"{datasets} has no {name!r}. {nearest(name, datasets.values)}")
+        entry = datasets.section(name).with_keys(_DATASET_KEYS)
+        entry.values |= self._part_type(name, parts).values
+
+        annotation_type = entry.text("annotation_type", "").upper()
+        if annotation_type and annotation_type not in ANNOTATION_TYPES:
+            raise UserError(
+                f"{entry} has the unknown annotation_type {entry.text('annotation_type')!r}. "
+                + nearest(annotation_type, ANNOTATION_TYPES)
+            )
+        n_classes = entry.integer("n_classes")
+        if n_classes is not None and n_classes < 1:
+            raise UserError(f"{entry}: n_classes must be 1 or more, not {n_classes}.")
+        folder = self._base / self._top.path("DATA_DIR", ".") / entry.path("folder")
+        return DatasetEntry(
+            root=folder / entry.path("annotations", "."),
+            annotation_type=annotation_type or None,
+            n_classes=n_classes,
+            test_fold_id=entry.integer("test_fold_id") or 0,
+            train_images=entry.path("train_images", "train").as_posix(),
+            val_images=entry.path("val_images", "val").as_posix(),
+            origin=str(entry),
+        )
+
+    def weights_path(self, model_type: str, pretrained_on: str = "imagenet") -> Path | None:
+        """BASE_DIR/MODEL_DIR/folder/file, or None for ImageNet weights that are not listed."""
+        models = self._top.section("MODELS")
+        if model_type not in models.values:
+            _point_out_lookalike(model_type, models)
+        entry = models.section(model_type).with_keys(_MODEL_KEYS)
+        weights = entry.section("weights")
+        if pretrained_on in weights.values:
+            folder = self._base / self._top.path("MODEL_DIR", ".") / entry.path("folder", ".")
+            return folder / weights.path(pretrained_on)
+        typo = _closest(pretrained_on, weights.values)
+        if typo or pretrained_on != "imagenet":
+            advice = f"Is {typo!r} a typo?" if typo else "Add the file, or change --pretrained_on."
+            raise UserError(f"{weights} has no {pretrained_on!r}. {advice}")
+        return None
+
+    def _part_type(self, dataset: str, parts: str) -> "_Section":
+        part_types, special = self._top.section("PART_TYPES"), self._top.section("PARTS")
+        is_special = f"{dataset}_{parts}" in special.values
+        if parts == WHOLE_IMAGES:
+            entry = (
+                special.section(f"{dataset}_{parts}") if is_special else part_types.section(parts)
+            )
+            return entry.with_keys(_DATASET_KEYS)
+        if is_special or parts in part_types.values:
+            raise UserError(
+                f"The part type {parts!r} is not supported: use {WHOLE_IMAGES}, the whole image."
+            )
+        known = [WHOLE_IMAGES, *part_types.values]
+        raise UserError(f"{part_types} has no {parts!r}. {nearest(parts, known)}")
+
+
+class _Section:
+    """A mapping in data.yml that knows where it stands, so that its errors can say so."""
+
+    def __init__(self, content: Any, file: Path, keys: tuple[str, ...] = ()) -> None:
+        self._file, self._keys = file, keys
+        if content and not isinstance(content, dict):  # files in use write `PARTS: []`
+            raise UserError(f"{self} must hold lines of `key: value`, not {content!r:.40}.")
+        self.values: dict[str, Any] = {str(key): value for key, value in (content or {}).items()}
+
+    def __str__(self) -> str:
+        return f"{'.'.join(self._keys)} in {self._file}" if self._keys else str(self._file)
+
+    def section(self, key: str) -> "_Section":
+        return _Section(self.values.get(key), self._file, (*self._keys, key))
+
+    def with_keys(self, valid: Collection[str]) -> Self:
+        """Refuse what looks like a typo. Other keys may be a program's own, or hold anchors."""
+        for key in self.values:
+            if key in valid or key.startswith("_"):
+                continue
+            if meant := _closest(key, valid):
+                raise UserError(f"{self} has the unknown key {key!r}. Did you mean {meant!r}?")
+            logger.warning("%s: the key %r has no effect. %s", self, key, nearest(key, valid))
+        return self
+
+    def text(self, key: str, default: str | None = None) -> str:
+        value = self.values.get(key)
+        if value is None:
+            if default is None:
+                raise UserError(f"{self} needs a value for {key!r}.")
+            return default
+        if type(value) not in (str, int, datetime.date):  # the last two print as they were written
+            raise UserError(f"{self}: {key} must be text, not {value!r:.40}. Put it in quotes.")
+        return str(value)
+
+    def path(self, key: str, default: str | None = None) -> Path:
+        return Path(os.path.expanduser(self.text(key, default).replace("\\", "/")))
+
+    def integer(self, key: str) -> int | None:
+        value = self.values.get(key)
+        if value is None:
+            return None
+        if not (match := re.fullmatch(r"(-?\d{1,18})(\.0)?", str(value))):
+            raise UserError(f"{self}: {key} must be a whole number, not {value!r:.40}.")
+        return int(match[1])
+
+
+def _closest(name: str, others: Collection[str], cutoff: float = 0.7) -> str | None:
+    by_folded = {other.casefold(): other for other in others}
+    matches = difflib.get_close_matches(name.casefold(), by_folded, n=1, cutoff=cutoff)
+    return by_folded[matches[0]] if matches else None
+
+
+def _point_out_lookalike(model_type: str, models: _Section) -> None:
+    """A misspelt entry would be passed over in favour of the hub's weights."""
+    digits = re.findall(r"\d+", model_type)
+    same_depth = [name for name in models.values if re.findall(r"\d+", name) == digits]
+    for name in same_depth:
+        if name.casefold() in (model_type.casefold(), model_type.casefold().rpartition(".")[2]):
+            raise UserError(f"{models} has the key {name!r}. Did you mean {model_type!r}?")
+    if lookalike := _closest(model_type, same_depth, cutoff=0.85):
+        logger.warning("%s has no %r. Is %r a typo?", models, model_type, lookalike)

@@ -1,0 +1,59 @@
+"""The built-in dataset."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+from chainer.dataset import DatasetMixin
+from PIL import Image
+
+from cvfinetune.data._annotations import Annotations
+from cvfinetune.data._augmentation import Augmentation
+from cvfinetune.data._images import read_image
+from cvfinetune.preprocessing import Preprocessing
+
+
+class ImageDataset(DatasetMixin):
+    """Pairs of a float32 image of shape (3, S, S) and an int32 label.
+
+    A subclass overrides `read`, `transform` or `label`.
+
+    Args:
+        uuids: The images to serve, such as `annotations.train_uuids`.
+        rows: The label to return for each class index. By default, the index itself.
+    """
+
+    def __init__(
+        self,
+        annotations: Annotations,
+        uuids: Iterable[str],
+        prepare: Preprocessing,
+        augment: Augmentation | None = None,
+        rows: Sequence[int] | Mapping[int, int] | np.ndarray | None = None,
+    ) -> None:
+        self.annotations = annotations
+        self.uuids = list(uuids)
+        self.prepare = prepare
+        self.augment = augment
+        self.rows = rows
+
+    def __len__(self) -> int:
+        return len(self.uuids)
+
+    def get_example(self, i: int) -> tuple[np.ndarray, np.int32]:
+        uuid = self.uuids[i]
+        return self.transform(self.read(uuid)), np.int32(self.label(uuid))
+
+    def read(self, uuid: str) -> Image.Image:
+        """The upright RGB image. It is smaller than the file's if `prepare` allows that."""
+        augment, prepare = self.augment, self.prepare
+        min_side = prepare.min_side if augment is None else augment.min_side(prepare)
+        return read_image(self.annotations.image_path(uuid), min_side)
+
+    def transform(self, image: Image.Image) -> np.ndarray:
+        if self.augment is None:
+            return self.prepare(image)
+        return self.prepare.normalize(self.augment(image, self.prepare))
+
+    def label(self, uuid: str) -> int:
+        index = self.annotations.label(uuid)
+        return index if self.rows is None else self.rows[index]
