@@ -19,8 +19,8 @@ if not find_spec("cupy"):
     cupy = MagicMock(__version__="14.0.0", ndarray=type("ndarray", (), {}))
     for name in "cupy cupy.cuda cupy._util cupyx cupyx.scipy.linalg cupyx.scipy.special".split():
         sys.modules[name] = cupy
+warnings.filterwarnings("error", "cuDNN")
 import chainer
-warnings.simplefilter("error")
 chainer.backends.cuda.check_cuda_available()
 print(chainer.backends.cuda.available, chainer.backends.cuda.cudnn_enabled)
 """
