@@ -1,8 +1,49 @@
 """Puts a Chain of stock links on the fast kernels."""
 
+from typing import Any
+
 import chainer
+import chainer.links as L
+
+from cvfinetune.kernels import _links
+from cvfinetune.kernels._statistics import freeze_statistics, statistics_frozen, thawed_class
+
+
+class Convolution2D(L.Convolution2D):
+    def forward(self, x: Any) -> chainer.Variable:
+        y = _links.convolve(chainer.as_variable(x), self, None, None, relu=False)
+        return super().forward(x) if y is None else y
+
+
+class BatchNormalization(L.BatchNormalization):
+    def forward(self, x: Any, **kwargs: Any) -> chainer.Variable:
+        plain = kwargs in ({}, {"finetune": False})
+        y = _links.normalize(chainer.as_variable(x), self) if plain else None
+        return super().forward(x, **kwargs) if y is None else y
+
+
+class Linear(L.Linear):
+    def forward(self, x: Any, n_batch_axes: int = 1) -> chainer.Variable:
+        y = _links.multiply(chainer.as_variable(x), self) if n_batch_axes == 1 else None
+        return super().forward(x, n_batch_axes) if y is None else y
+
+
+ACCELERATED = {
+    L.Convolution2D: Convolution2D,
+    L.BatchNormalization: BatchNormalization,
+    L.Linear: Linear,
+}
 
 
 def accelerate(model: chainer.Link) -> chainer.Link:
-    """Puts the model's stock links on the fastest back end there is, and returns the model."""
+    """Puts the model's stock links on the fast kernels, in place, and returns the model.
+
+    That covers `L.Convolution2D`, `L.BatchNormalization` and `L.Linear`, but not their subclasses.
+    Parameters, their paths, hooks and weight files stay as they are.
+    """
+    for link in model.links():
+        if fast := ACCELERATED.get(thawed_class(link)):
+            frozen = statistics_frozen(link)
+            link.__class__ = fast
+            freeze_statistics(link, frozen)
     return model

@@ -1,24 +1,78 @@
 """Which back end the units use."""
 
 import contextlib
+import functools
+import importlib
 from collections.abc import Iterator
+from contextvars import ContextVar
 from types import ModuleType
+from typing import cast
+
+import chainer
 
 from cvfinetune.errors import UserError, nearest
+from cvfinetune.kernels._protocol import Array, Backend
 
-_NAMES = ("auto", "chainer", "onednn")
+# Each back end is the package of its name beside this file, and serves one array module.
+_ARRAY_MODULES = {"onednn": "numpy"}
+_AUTOMATIC = {"numpy": "onednn"}
+
+_selected = ContextVar("backend", default="auto")
 
 
 @contextlib.contextmanager
 def using_backend(name: str) -> Iterator[None]:
-    """Selects the back end inside the block: "auto", "chainer" or "onednn"."""
-    if name not in _NAMES:
-        raise UserError(f"There is no back end {name!r}. {nearest(name, _NAMES)}")
-    if name == "onednn":
-        raise UserError("The back end 'onednn' cannot be used here. Use --backend auto.")
-    yield
+    """Selects the back end inside the block.
+
+    "auto", the default, is the fastest that can be had. "chainer" makes the units call their
+    links. Any other name is an error where that back end cannot be had.
+    """
+    names = ["auto", "chainer", *_ARRAY_MODULES]
+    if name not in names:
+        raise UserError(f"There is no back end {name!r}. {nearest(name, names)}")
+    if name in _ARRAY_MODULES and isinstance(reason := _load(name), str):
+        raise UserError(f"The back end {reason}. Use --backend auto.")
+    token = _selected.set(name)
+    try:
+        yield
+    finally:
+        _selected.reset(token)
 
 
 def describe_backend(xp: ModuleType) -> str:
     """What computes the units on this array module, such as "oneDNN 3.2 (AVX2), 2 threads"."""
-    return "Chainer (no other back end)"
+    backend = _choose(xp.__name__)
+    return f"Chainer ({backend})" if isinstance(backend, str) else backend.describe()
+
+
+def backend_for(operation: str, *arrays: Array | None) -> Backend | None:
+    """The back end that is selected, if it takes this operation on these arrays."""
+    backend = _choose(chainer.backend.get_array_module(arrays[0]).__name__)
+    given = [array for array in arrays if array is not None]
+    if isinstance(backend, str) or any(array.size == 0 for array in given):
+        return None
+    return backend if backend.covers(operation, *given) else None
+
+
+def _choose(array_module: str) -> Backend | str:
+    """A back end, or the reason why there is none."""
+    name = _selected.get()
+    if name == "chainer":
+        return "as asked"
+    if name == "auto":
+        if array_module not in _AUTOMATIC:
+            return f"no back end is on by default for {array_module}"
+        name = _AUTOMATIC[array_module]
+    if _ARRAY_MODULES[name] != array_module:
+        return f"{name} does not work on {array_module} arrays"
+    return _load(name)
+
+
+@functools.cache
+def _load(name: str) -> Backend | str:
+    try:
+        backend = cast(Backend, importlib.import_module(f"{__package__}.{name}"))
+        backend.describe()
+    except (ImportError, OSError) as error:
+        return f"{name} cannot be loaded: {error}"
+    return backend

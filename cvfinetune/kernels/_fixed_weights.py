@@ -1,7 +1,7 @@
 """The scope inside which weights may be kept in the form that a kernel wants."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -21,3 +21,9 @@ def fixed_weights() -> Iterator[None]:
         yield
     finally:
         _prepared.reset(token)
+
+
+def kept_for(*key: Hashable) -> dict[Any, Any] | None:
+    """A dict that lasts as long as the weights are fixed, or None where they are not."""
+    prepared = _prepared.get()
+    return None if prepared is None else prepared.setdefault(key, {})

@@ -27,7 +27,7 @@ def available_threads() -> int:
 
 def set_threads(n: int) -> None:
     """Sets the number of threads of the CPU kernels. The default is `available_threads()`."""
-    global _chosen
+    global _chosen  # noqa: PLW0603
     if n < 1:
         raise UserError(f"The number of threads must be at least 1, not {n}.")
     _chosen = int(n)

@@ -1,36 +1,84 @@
-"""The fused units: functions over ordinary links."""
+"""The fused units: functions over ordinary links.
 
+Each takes a fast path if its links are stock ones without hooks, and a back end covers the case.
+Otherwise it calls its links.
+"""
+
+import contextlib
 from typing import Any
 
 import chainer
 import chainer.functions as F
+import chainer.links as L
 import numpy as np
+
+from cvfinetune.kernels import _links, _nodes
+from cvfinetune.kernels._accelerate import ACCELERATED
+from cvfinetune.kernels._backends import backend_for
+from cvfinetune.kernels._protocol import Window
+from cvfinetune.kernels._statistics import thawed_class
 
 
 def conv_unit(
     x: Any, conv: chainer.Link, norm: Any = None, *, residual: Any = None, relu: bool = True
 ) -> chainer.Variable:
     """relu(norm(conv(x)) + residual), where each step after the first may be left out."""
-    y = conv(x)
-    if norm is not None:
-        y = norm(y)
-    if residual is not None:
-        y = y + residual
-    return F.relu(y) if relu else y
+    if _is_stock(conv, L.Convolution2D) and (norm is None or _is_stock(norm, L.BatchNormalization)):
+        y = _links.convolve(chainer.as_variable(x), conv, norm, residual, relu)
+        if y is not None:
+            return y
+    with _graph_if_needed([x, residual], conv, norm):
+        y = conv(x)
+        if norm is not None:
+            y = norm(y)
+        if residual is not None:
+            y = y + residual
+        return F.relu(y) if relu else y
 
 
 def max_pool(
     x: Any, ksize: Any, stride: Any, pad: Any = 0, cover_all: bool = False
 ) -> chainer.Variable:
     """As `F.max_pooling_2d`, but `cover_all` is off unless asked for."""
-    return F.max_pooling_2d(x, ksize, stride, pad, cover_all)
+    size, step, border = map(_links.pair, (ksize, ksize if stride is None else stride, pad))
+    window = Window(size, step, border, cover_all=bool(cover_all))
+    backend = backend_for("max_pool", chainer.as_array(x))
+    if backend and x.ndim == 4 and _links.fits(window, x.shape):
+        return _nodes.MaxPooling(backend, window).run(x=x)
+    with _graph_if_needed([x]):
+        return F.max_pooling_2d(x, ksize, stride, pad, cover_all)
 
 
 def global_average_pool(x: Any) -> chainer.Variable:
     """The mean of each channel: (N, C, H, W) gives (N, C), in float32."""
-    return F.mean(F.cast(x, np.float32), axis=(2, 3))
+    with _graph_if_needed([x]):
+        return F.mean(F.cast(x, np.float32), axis=(2, 3))
 
 
 def linear(x: Any, link: chainer.Link) -> chainer.Variable:
     """link(x), for an `L.Linear`."""
-    return link(x)
+    if _is_stock(link, L.Linear):
+        y = _links.multiply(chainer.as_variable(x), link)
+        if y is not None:
+            return y
+    with _graph_if_needed([x], link):
+        return link(x)
+
+
+def _is_stock(link: Any, cls: type) -> bool:
+    return (
+        thawed_class(link) in (cls, ACCELERATED[cls])
+        and "forward" not in vars(link)
+        and not link.local_link_hooks
+        and not chainer._get_link_hooks()
+    )
+
+
+def _graph_if_needed(inputs: list[Any], *links: Any) -> contextlib.AbstractContextManager[None]:
+    """Chainer keeps a graph, and its arrays, even where nothing in it needs a gradient."""
+    for link in links:
+        if isinstance(link, chainer.Link):
+            inputs.extend(link.params())
+        elif link is not None:  # a plain callable may hold parameters out of sight
+            return contextlib.nullcontext()
+    return chainer.using_config("enable_backprop", _nodes.needs_gradient(*inputs))

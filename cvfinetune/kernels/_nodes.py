@@ -1,0 +1,159 @@
+"""Chainer's side of the kernels: function nodes that work on any back end.
+
+The nodes hold the arrays that their gradients need, and no others.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import chainer
+
+from cvfinetune.errors import UserError
+from cvfinetune.kernels._protocol import Array, Backend, Window
+
+Arrays = dict[str, Array]
+
+
+def needs_gradient(*inputs: Any) -> bool:
+    """Whether a function of these variables, arrays and Nones has to join the graph."""
+    return chainer.config.enable_backprop and any(
+        getattr(x, "requires_grad", False) for x in inputs
+    )
+
+
+class _Node(chainer.FunctionNode):
+    """A node with one output, whose inputs have names and may be absent."""
+
+    backend: Backend
+
+    def compute(self, *arrays: Array, **named: Array) -> Array:
+        raise NotImplementedError
+
+    def gradients(self, gy: Array, earlier: Arrays) -> Arrays:
+        """The wanted gradients. One that includes an `earlier` gradient removes it from there."""
+        raise NotImplementedError
+
+    def run(self, **inputs: Any) -> chainer.Variable:
+        given = {name: x for name, x in inputs.items() if x is not None}
+        self.names = list(given)
+        self.wanted = {name for name, x in given.items() if needs_gradient(x)}
+        with chainer.using_config("enable_backprop", bool(self.wanted)):
+            return self.apply(tuple(given.values()))[0]
+
+    def forward(self, inputs: Sequence[Array]) -> tuple[Array]:
+        return (self.compute(**dict(zip(self.names, inputs, strict=True))),)
+
+    def backward_accumulate(
+        self, indexes: Sequence[int], grad_outputs: Sequence[Any], grad_inputs: Sequence[Any]
+    ) -> Sequence[Any]:
+        if chainer.config.enable_backprop:
+            raise UserError(
+                "The fast kernels have no second derivatives. Run the forward pass inside "
+                "cvfinetune.kernels.using_backend('chainer'), or pass --backend chainer."
+            )
+        if grad_outputs[0] is None:
+            return grad_inputs
+        names = [self.names[index] for index in indexes]
+        earlier = {n: g.array for n, g in zip(names, grad_inputs, strict=True) if g is not None}
+        self.wanted = set(names)  # chainer.grad may ask for fewer than the forward pass allowed
+        found = self.gradients(grad_outputs[0].array, earlier)
+        return [
+            chainer.Variable(found[name] + earlier[name] if name in earlier else found[name])
+            for name in names
+        ]
+
+    def native(self, image: Array | None) -> Array | None:
+        return None if image is None else self.backend.native(image)
+
+
+class Convolution(_Node):
+    """relu(x * w + b + residual)"""
+
+    def __init__(
+        self, backend: Backend, window: Window, relu: bool, kept: dict[Any, Any] | None = None
+    ) -> None:
+        self.backend, self.window, self.relu, self.kept = backend, window, relu, kept
+
+    def compute(self, x: Array, w: Array, b: Array = None, residual: Array = None) -> Array:
+        x = self.backend.native(x)
+        y = self.backend.convolve(x, w, b, self.window, self.native(residual), self.relu, self.kept)
+        self.x_shape, self.w = x.shape, w
+        self.x = x if "w" in self.wanted else None
+        self.y = y if self.relu else None
+        return y
+
+    def gradients(self, gy: Array, earlier: Arrays) -> Arrays:
+        backend = self.backend
+        gy = backend.native(gy)
+        if self.relu:
+            gy = backend.relu_gradient(gy, self.y)
+        found = {"residual": gy}
+        if "b" in self.wanted:
+            found["b"] = backend.channel_sums(gy)
+        if "w" in self.wanted:
+            found["w"] = backend.convolve_weight_gradient(gy, self.x, self.window)
+        if "x" in self.wanted:
+            plus = self.native(earlier.pop("x", None))
+            found["x"] = backend.convolve_input_gradient(
+                gy, self.w, self.window, self.x_shape, plus
+            )
+        return found
+
+
+class Normalization(_Node):
+    """relu(batch normalisation + residual), which reads or updates the link's statistics."""
+
+    def __init__(self, backend: Backend, link: chainer.Link, fixed: bool, relu: bool) -> None:
+        self.backend, self.fixed, self.relu = backend, fixed, relu
+        self.eps, self.decay = float(link.eps), link.decay
+        self.running = link.avg_mean, link.avg_var
+
+    def compute(self, x: Array, gamma: Array, beta: Array, residual: Array = None) -> Array:
+        statistics = self.running if self.fixed else None
+        y, mean, variance, self.saved = self.backend.normalize(
+            self.native(x), gamma, beta, self.eps, statistics, self.native(residual), self.relu
+        )
+        if not self.fixed and not chainer.config.in_recomputing:
+            count = x.size // gamma.size
+            unbiased = variance * (count / max(count - 1, 1))
+            for running, batch in zip(self.running, (mean, unbiased), strict=True):
+                running *= self.decay  # noqa: PLW2901 (in place)
+                running += (1 - self.decay) * batch  # noqa: PLW2901
+        return y
+
+    def gradients(self, gy: Array, earlier: Arrays) -> Arrays:
+        found = self.backend.normalize_gradients(self.native(gy), self.saved)
+        return dict(zip(("x", "gamma", "beta", "residual"), found, strict=True))
+
+
+class MaxPooling(_Node):
+    def __init__(self, backend: Backend, window: Window) -> None:
+        self.backend, self.window = backend, window
+
+    def compute(self, x: Array) -> Array:
+        y, self.saved = self.backend.max_pool(self.native(x), self.window, bool(self.wanted))
+        return y
+
+    def gradients(self, gy: Array, earlier: Arrays) -> Arrays:
+        return {"x": self.backend.max_pool_gradient(self.native(gy), self.saved)}
+
+
+class Linear(_Node):
+    """x @ w.T + b"""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+
+    def compute(self, x: Array, w: Array, b: Array = None) -> Array:
+        self.x, self.w = x if "w" in self.wanted else None, w
+        return self.backend.matrix_product(x, w.T, b)
+
+    def gradients(self, gy: Array, earlier: Arrays) -> Arrays:
+        found = {}
+        if "b" in self.wanted:
+            found["b"] = gy.sum(axis=0, dtype=self.w.dtype)
+        if "w" in self.wanted:
+            found["w"] = self.backend.matrix_product(gy.T, self.x)
+        if "x" in self.wanted:
+            found["x"] = self.backend.matrix_product(gy, self.w)
+        return found

@@ -1,0 +1,26 @@
+"""The CPU back end: float32 NumPy arrays, channels-last, on oneDNN. See `_protocol.Backend`."""
+
+# ruff: noqa: F401 (the imported functions are the back end)
+
+import numpy as np
+
+from cvfinetune.kernels.onednn import _library
+from cvfinetune.kernels.onednn._arrays import channel_sums, matrix_product, native, relu_gradient
+from cvfinetune.kernels.onednn._convolution import (
+    convolve,
+    convolve_input_gradient,
+    convolve_weight_gradient,
+)
+from cvfinetune.kernels.onednn._normalization import normalize, normalize_gradients
+from cvfinetune.kernels.onednn._pooling import max_pool, max_pool_gradient
+
+__all__: list[str] = []
+
+
+def describe() -> str:
+    threads = _library.threads()
+    return f"{_library.version()}, {threads} thread{'s' * (threads > 1)}"
+
+
+def covers(operation: str, *arrays: np.ndarray) -> bool:
+    return all(isinstance(array, np.ndarray) and array.dtype == np.float32 for array in arrays)

@@ -1,0 +1,237 @@
+"""oneDNN's C API through ctypes. Names and numbers are those of dnnl.h and dnnl_types.h."""
+
+import ctypes
+import functools
+import importlib.metadata
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from ctypes import byref, c_float, c_int, c_int64, c_size_t, c_void_p
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cvfinetune.kernels._threads import thread_count
+from cvfinetune.kernels.onednn._buffers import empty
+
+TRAINING, INFERENCE, BACKWARD = 64, 96, 128
+DIRECT, _HARD_SWISH, RELU_FROM_OUTPUT, MAX_POOLING, ADD = 1, 0x34, 0x100, 0x1FF, 0x1FFF0
+GIVEN_STATISTICS, SCALE_AND_SHIFT, FUSED_RELU = 1, 2 | 4, 8
+
+_ARGUMENTS = {
+    "src": 1,
+    "src1": 2,
+    "dst": 17,
+    "weights": 33,
+    "bias": 41,
+    "mean": 49,
+    "variance": 50,
+    "scale": 51,
+    "shift": 52,
+    "workspace": 64,
+    "scratchpad": 80,
+    "diff_src": 129,
+    "diff_dst": 145,
+    "diff_weights": 161,
+    "diff_scale": 255,
+    "diff_shift": 256,
+    "addend": 32768 | 2,  # the second input of the first post-operation
+}
+_ISAS = {0x27: "AVX-512", 0x7: "AVX2", 0x3: "AVX", 0x1: "SSE4.1"}
+_CPU = _IN_ORDER = _ANY_FORMAT = _OWN_SCRATCHPAD = _OUT_OF_MEMORY = 1
+_FLOAT32, _QUERY_ARGUMENT = 3, 255
+
+
+class _Argument(ctypes.Structure):
+    _fields_ = (("index", c_int), ("memory", c_void_p))
+
+
+class _Library:
+    def __init__(self) -> None:
+        files = importlib.metadata.files("onednn-cpu-gomp") or []
+        paths = [str(file.locate()) for file in files if file.name == "libdnnl.so.3"]
+        if not paths:
+            raise OSError("onednn-cpu-gomp lacks libdnnl.so.3")
+        self.c = ctypes.CDLL(paths[0])
+        self.c.dnnl_version.restype = ctypes.POINTER(c_int)
+        self.c.dnnl_status2str.restype = ctypes.c_char_p
+        self.c.dnnl_primitive_desc_query_md.restype = c_void_p
+        self.c.dnnl_memory_desc_get_size.restype = c_size_t
+        self.c.dnnl_memory_set_data_handle.argtypes = (c_void_p, c_void_p)
+        self.engine, self.stream = c_void_p(), c_void_p()
+        self.c.dnnl_engine_create(byref(self.engine), _CPU, c_size_t(0))
+        self.c.dnnl_stream_create(byref(self.stream), self.engine, _IN_ORDER)
+        self.lock = threading.Lock()  # primitives and the stream are shared between threads
+        self.forked = False
+        os.register_at_fork(after_in_child=self._after_fork)
+
+    def _after_fork(self) -> None:
+        self.lock, self.forked = threading.Lock(), True
+
+
+library = functools.cache(_Library)
+
+
+def threads() -> int:
+    # OpenMP's threads don't survive a fork, and it would wait for them forever.
+    return 1 if library().forked else thread_count()
+
+
+def version() -> str:
+    c = library().c
+    major, minor = c.dnnl_version()[:2]
+    isa = c.dnnl_get_effective_cpu_isa()
+    name = next((name for bits, name in _ISAS.items() if isa & bits == bits), "generic")
+    return f"oneDNN {major}.{minor} ({name})"
+
+
+def _check(status: int, what: str) -> None:
+    if status:
+        reason = library().c.dnnl_status2str(status).decode()
+        raise (MemoryError if status == _OUT_OF_MEMORY else RuntimeError)(f"{what}: {reason}")
+
+
+def _call(function: str, *arguments: Any) -> None:
+    _check(getattr(library().c, f"dnnl_{function}")(*map(_to_c, arguments)), f"dnnl_{function}")
+
+
+def _create(kind: str, function: str, *arguments: Any) -> c_void_p:
+    """A handle that is destroyed with its Python object."""
+    handle = c_void_p()
+    _call(function, byref(handle), *arguments)
+    destroy = getattr(library().c, f"dnnl_{kind}_destroy")
+    weakref.finalize(handle, destroy, c_void_p(handle.value)).atexit = False
+    return handle
+
+
+class Layout(NamedTuple):
+    """A float32 tensor's shape, and its strides in elements. With none, oneDNN chooses."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...] | None = None
+
+    @classmethod
+    def of(cls, array: np.ndarray) -> "Layout":
+        return _layout(array.shape, array.strides)
+
+
+@functools.lru_cache(maxsize=4096)
+def _layout(shape: tuple[int, ...], byte_strides: tuple[int, ...]) -> Layout:
+    strides, span = [], 1
+    for size, stride in zip(shape[::-1], byte_strides[::-1], strict=True):
+        # NumPy leaves the stride of an axis of one element arbitrary. oneDNN reads meaning into it.
+        strides.append(span if size == 1 else stride // 4)
+        span = size * strides[-1]
+    return Layout(shape, tuple(strides[::-1]))
+
+
+class Chosen:
+    """The layout, perhaps a blocked one, that a primitive has for one of its arguments."""
+
+    def __init__(self, borrowed: c_void_p) -> None:
+        self.handle = _create("memory_desc", "memory_desc_clone", borrowed)
+        self.size = -(-library().c.dnnl_memory_desc_get_size(borrowed) // 4)  # in float32 elements
+
+    def __hash__(self) -> int:
+        return self.size
+
+    def __eq__(self, other: object) -> bool:
+        equal = library().c.dnnl_memory_desc_equal
+        return isinstance(other, Chosen) and bool(equal(self.handle, other.handle))
+
+
+def _to_c(value: Any) -> Any:
+    match value:
+        case Layout(shape, None):
+            create = "memory_desc_create_with_tag"
+            return _create("memory_desc", create, len(shape), shape, _FLOAT32, _ANY_FORMAT)
+        case Layout(shape, strides):
+            create = "memory_desc_create_with_strides"
+            return _create("memory_desc", create, len(shape), shape, _FLOAT32, strides)
+        case Chosen() | Primitive():
+            return value.handle
+        case tuple():
+            return (c_int64 * 12)(*value)
+        case float():
+            return c_float(value)
+    return value
+
+
+def _attributes(then: tuple[Any, ...]) -> c_void_p:
+    steps = _create("post_ops", "post_ops_create")
+    for step in then:
+        match step:
+            case "accumulate":
+                _call("post_ops_append_sum", steps, 1.0, 0, 0)
+            case "relu":
+                # x * clip(3e38 x, 0, 1). oneDNN's own ReLU turns NaN into 0, which would hide
+                # a diverged run.
+                _call("post_ops_append_eltwise", steps, _HARD_SWISH, 3e38, 0.0)
+            case (algorithm, layout):
+                _call("post_ops_append_binary", steps, algorithm, layout)
+    attributes = _create("primitive_attr", "primitive_attr_create")
+    _call("primitive_attr_set_post_ops", attributes, steps)
+    _call("primitive_attr_set_scratchpad_mode", attributes, _OWN_SCRATCHPAD)
+    return attributes
+
+
+class Primitive:
+    """One compiled operation. Call it with an array for each of its arguments, by name."""
+
+    def __init__(self, threads: int, kind: str, arguments: tuple, then: tuple) -> None:
+        self._library, self._threads = library(), threads
+        engine = self._library.engine
+        if kind == "reorder":
+            arguments = (arguments[0], engine, arguments[1], engine)
+        else:
+            arguments = (engine, *arguments)
+        self._library.c.omp_set_num_threads(threads)
+        create = f"{kind}_primitive_desc_create"
+        self.handle = _create("primitive_desc", create, *arguments, _attributes(then))
+        self._compiled: c_void_p | None = None
+        self._layouts: dict[str, Chosen] = {}
+        self._memories: dict[tuple[str, ...], tuple[list[c_void_p], Any]] = {}
+        self._scratch_size = self.chosen("scratchpad").size
+
+    def chosen(self, argument: str) -> Chosen:
+        if argument not in self._layouts:
+            query = self._library.c.dnnl_primitive_desc_query_md
+            layout = query(self.handle, _QUERY_ARGUMENT, _ARGUMENTS[argument])
+            self._layouts[argument] = Chosen(c_void_p(layout))
+        return self._layouts[argument]
+
+    def _bind(self, names: tuple[str, ...]) -> tuple[list[c_void_p], Any]:
+        if self._compiled is None:
+            self._compiled = _create("primitive", "primitive_create", self.handle)
+        engine = self._library.engine
+        memories = [_create("memory", "memory_create", self.chosen(n), engine, None) for n in names]
+        pairs = map(_Argument, [_ARGUMENTS[name] for name in names], memories)
+        self._memories[names] = memories, (_Argument * len(names))(*pairs)
+        return self._memories[names]
+
+    def __call__(self, **arrays: np.ndarray | None) -> None:
+        given = {name: array for name, array in arrays.items() if array is not None}
+        if self._scratch_size:
+            given["scratchpad"] = empty((self._scratch_size,))
+        c, names = self._library.c, tuple(given)
+        with self._library.lock:
+            c.omp_set_num_threads(self._threads)  # OpenMP keeps this for each calling thread
+            memories, arguments = self._memories.get(names) or self._bind(names)
+            for memory, array in zip(memories, given.values(), strict=True):
+                c.dnnl_memory_set_data_handle(memory, array.ctypes.data)
+            status = c.dnnl_primitive_execute(
+                self._compiled, self._library.stream, len(names), arguments
+            )
+        _check(status, "dnnl_primitive_execute")
+
+
+_cached: Callable[..., Primitive] = functools.lru_cache(maxsize=2048)(Primitive)
+
+
+def primitive(kind: str, *arguments: Any, then: tuple[Any, ...] = ()) -> Primitive:
+    """The result of dnnl_<kind>_primitive_desc_create, less its engine and attributes.
+
+    `then` lists post-operations: "accumulate", "relu" or (algorithm, the operand's layout).
+    """
+    return _cached(threads(), kind, arguments, then)
