@@ -17,6 +17,7 @@ MAX_YAML_DEPTH = 50
 
 # Left to guess among all encodings, charset_normalizer garbles Spanish.
 _ENCODINGS = ["utf_8", "utf_16", "cp1252", "cp932"]
+_MERGE = "tag:yaml.org,2002:merge"
 
 
 def read_text(path: str | PathLike[str], max_bytes: int = MAX_TEXT_BYTES) -> str:
@@ -24,11 +25,14 @@ def read_text(path: str | PathLike[str], max_bytes: int = MAX_TEXT_BYTES) -> str
     try:
         if Path(path).stat().st_size > max_bytes:
             raise UserError(f"{path} is larger than the limit of {max_bytes:,} bytes.")
-        match = charset_normalizer.from_path(
-            Path(path), cp_isolation=_ENCODINGS, preemptive_behaviour=False
-        ).best()
+        # No threshold: a list of file names is messier than the prose that the default expects.
+        matches = charset_normalizer.from_path(
+            Path(path), cp_isolation=_ENCODINGS, threshold=1000.0, preemptive_behaviour=False
+        )
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+    # By the library's ranking alone, UTF-8 with a few accents can lose to cp932 or cp1252.
+    match = min(matches, key=lambda m: "utf_8" not in m.could_be_from_charset, default=None)
     if match is None or "\0" in str(match):
         raise UserError(f"{path} is not a text file. If it should be one, save it as UTF-8.")
     return str(match).replace("\r\n", "\n").replace("\r", "\n")
@@ -36,17 +40,29 @@ def read_text(path: str | PathLike[str], max_bytes: int = MAX_TEXT_BYTES) -> str
 
 def read_yaml(path: str | PathLike[str]) -> Any:
     """The file's plain values. No tag builds an object, and `1e-4` is a number."""
-    text = read_text(path, MAX_YAML_BYTES).expandtabs()  # PyYAML takes no tab for a space
+    text = _with_plain_spaces(read_text(path, MAX_YAML_BYTES), path)
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        row = error.problem_mark.line if error.problem_mark else 0
         start = error.context_mark
         context = f" ({error.context} from line {start.line + 1})" if start else ""
-        raise UserError(f"{path}{line}: {error.problem}{context}.") from error
+        # Quoting the line shows what an editor hides, such as a zero-width space.
+        quoted = "".join(f": {line!r:.80}" for line in text.split("\n")[row : row + 1] if line)
+        raise UserError(f"{path}, line {row + 1}: {error.problem}{context}{quoted}") from error
     except yaml.reader.ReaderError as error:
         number = text.count("\n", 0, error.position) + 1
         raise UserError(f"{path}, line {number}: remove the control character.") from error
+
+
+def _with_plain_spaces(text: str, path: object) -> str:
+    """PyYAML takes neither a tab nor a web page's no-break space for a space."""
+    text = re.sub(r"(?m)^[ \xa0]+|:\xa0", lambda blank: blank[0].replace("\xa0", " "), text)
+    tabbed = re.search(r"(?m)^ *\t[ \t]*[^\s#]", text)
+    if tabbed and re.search(r"(?m)^\t* [ \t]*[^\s#]", text):  # nesting would hang on a tab's width
+        number = text.count("\n", 0, tabbed.start()) + 1
+        raise UserError(f"{path}, line {number}: tabs and spaces are mixed. Indent with spaces.")
+    return text.replace("\t", " ")
 
 
 class _Loader(yaml.SafeLoader):
@@ -81,8 +97,9 @@ class _Loader(yaml.SafeLoader):
     def _check(self, node: yaml.Node) -> None:
         children = node.value if isinstance(node, yaml.SequenceNode) else []
         if isinstance(node, yaml.MappingNode):
-            _refuse_repeated_keys(node)
             children = [child for pair in node.value for child in pair]
+            _join_merges(node)
+            _refuse_repeated_keys(node)
         self._n_values[node] = 1 + sum(self._n_values[child] for child in children)
         if self._n_values[node] > MAX_YAML_VALUES:
             limit = f"the limit of {MAX_YAML_VALUES:,} values, with aliases written out"
@@ -96,11 +113,23 @@ _Loader.add_implicit_resolver(
 )
 
 
+def _join_merges(mapping: yaml.MappingNode) -> None:
+    """Real data.yml files repeat `<<`, of which PyYAML 6.0.5 heeds only the last."""
+    merges = [pair for pair in mapping.value if pair[0].tag == _MERGE]
+    if len(merges) > 1:
+        sources = [  # in one list of sources the first wins
+            source
+            for _, value in reversed(merges)
+            for source in (value.value if isinstance(value, yaml.SequenceNode) else [value])
+        ]
+        joined = merges[0][0], yaml.SequenceNode("tag:yaml.org,2002:seq", sources)
+        mapping.value = [joined, *(pair for pair in mapping.value if pair[0].tag != _MERGE)]
+
+
 def _refuse_repeated_keys(mapping: yaml.MappingNode) -> None:
     first_lines: dict[str, int] = {}
     for key, _ in mapping.value:
-        # Real data.yml files repeat `<<` to merge several anchors.
-        if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+        if isinstance(key, yaml.ScalarNode):
             if key.value in first_lines:
                 first = first_lines[key.value]
                 raise _problem(f"the key {key.value!r} is already on line {first}", key)
