@@ -1,1 +1,1 @@
-"""The import name cvmodelz, for existing scripts."""
+"""The import names under which programs for cvfinetune 0.12 find models and classifiers."""

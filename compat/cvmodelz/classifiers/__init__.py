@@ -1,0 +1,3 @@
+from cvfinetune.models import Classifier
+
+__all__ = ["Classifier"]

@@ -1,0 +1,120 @@
+"""What every model is: a list of named stages that ends in a linear head."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+import chainer
+import numpy as np
+
+from cvfinetune.errors import UserError, nearest
+from cvfinetune.preprocessing import Preprocessing
+
+Arrays = Mapping[str, np.ndarray]
+HEAD_INITIALIZER = chainer.initializers.Normal(0.01)
+
+
+@dataclasses.dataclass(frozen=True)
+class Stage:
+    """One step of the forward pass. `links` are the paths, from the model, of the links it uses."""
+
+    name: str
+    run: Callable[[Any], Any]
+    links: tuple[str, ...] = ()
+
+
+class Model(chainer.Chain):
+    """Base of all models. A subclass builds its links and lists them in `stages`.
+
+    Its constructor takes `n_classes`, and the last stage's one link, an `L.Linear`, is the head.
+    """
+
+    hub_id: ClassVar[str | None] = None
+    """The Hugging Face repository with its ImageNet weights."""
+
+    input_sizes: ClassVar[tuple[int, int]] = (224, 448)
+    """What `infer` and `infer_big` stand for."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.model_type = type(self).__name__
+        self.variant: str | None = None
+        self.preprocessing = Preprocessing(size=self.input_sizes[0])
+        self.class_names: list[str | None] | None = None  # by row; None where no class has it
+
+    def stages(self) -> list[Stage]:
+        raise NotImplementedError(f"{type(self).__name__} must list its stages.")
+
+    def forward(self, x: Any, layer_name: str | None = None, *, start: str | None = None) -> Any:
+        """Run the stages from `start` to `layer_name`, both included. The default is all."""
+        stages = self.stages()
+        names = [stage.name for stage in stages]
+        for name in (start, layer_name):
+            if name is not None and name not in names:
+                raise UserError(f"{self.model_type} has no stage {name!r}. {nearest(name, names)}")
+        first, last = names.index(start or names[0]), names.index(layer_name or names[-1])
+        if first > last:
+            raise UserError(f"The stage {start!r} comes after {layer_name!r}.")
+        for stage in stages[first : last + 1]:
+            x = stage.run(x)
+        return x
+
+    def prepare(self, image: Any, size: Any = None) -> np.ndarray:
+        """An image as these weights expect it: float32 of shape (3, size, size)."""
+        return self.preprocessing(image, size)
+
+    @property
+    def clf_layer_name(self) -> str:
+        """The head's path."""
+        return self.stages()[-1].links[0]
+
+    @property
+    def clf_layer(self) -> chainer.Link:
+        """The head."""
+        link = self
+        for name in self.clf_layer_name.split("/"):
+            link = link[name]
+        return link
+
+    @property
+    def n_classes(self) -> int:
+        """The number of the head's rows."""
+        return self.clf_layer.out_size
+
+    def reinitialize_clf(self, n_classes: int, feat_size: int | None = None) -> None:
+        """Give the head `n_classes` fresh rows."""
+        head = self.clf_layer
+        head.out_size, head.in_size = n_classes, feat_size or head.in_size
+        head.cleargrads()
+        head.W.initializer = HEAD_INITIALIZER
+        if head.in_size:  # otherwise Chainer finds it at the first call
+            head.W.array = None
+            head.W.initialize((n_classes, head.in_size))
+        if head.b is not None:
+            head.b.array = None
+            head.b.initialize((n_classes,))
+        self.class_names = None
+
+    def adapt_to(self, arrays: Arrays) -> Arrays:
+        """Become the variant that a file's arrays belong to, and return them under our paths."""
+        return arrays
+
+    @classmethod
+    def identify(cls, arrays: Arrays) -> str | None:
+        """The architecture of a file's arrays, if it is of this family. For error messages."""
+        return None
+
+    def description(self) -> dict[str, Any]:
+        """What is stored beside the weights, so that a file alone is enough to predict."""
+        return {
+            "model_type": self.model_type,
+            "variant": self.variant,
+            "preprocessing": dataclasses.asdict(self.preprocessing),
+            "class_names": self.class_names,
+        }
+
+
+def models_in(link: chainer.Link) -> list[tuple[str, Model]]:
+    """The models at or below a link, each with its path, which ends in a slash."""
+    found = link.namedlinks()
+    return [(path.rstrip("/") + "/", child) for path, child in found if isinstance(child, Model)]

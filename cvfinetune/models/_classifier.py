@@ -1,0 +1,90 @@
+"""A model with its loss and metrics: the link that is trained and saved."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import chainer
+import numpy as np
+
+from cvfinetune.errors import UserError
+from cvfinetune.models._base import Model
+from cvfinetune.models._loss import CrossEntropy
+from cvfinetune.models._weights import Weights, save_weights
+
+
+class Classifier(chainer.Chain):
+    """`classifier(images, labels)` reports `loss` and the `evaluations`, and returns the loss."""
+
+    def __init__(
+        self,
+        model: Model,
+        *,
+        layer_name: str | None = None,
+        loss_func: Callable[..., chainer.Variable] | None = None,
+    ) -> None:
+        super().__init__()
+        self.layer_name = layer_name or model.stages()[-1].name
+        self.loss_func = loss_func or CrossEntropy()
+        with self.init_scope():
+            self.model = model
+
+    @property
+    def n_classes(self) -> int:
+        """The number of the head's rows."""
+        return self.model.n_classes
+
+    @property
+    def takes_mixed_labels(self) -> bool:
+        """Whether labels may be rows of probabilities, as mixup and cutmix make them.
+
+        A subclass whose own `forward` or `loss` can take those sets this to True.
+        """
+        methods = ("__call__", "forward", "loss")
+        inherited = all(getattr(type(self), m) is getattr(Classifier, m) for m in methods)
+        return inherited and isinstance(self.loss_func, CrossEntropy)
+
+    def forward(self, images: Any, labels: Any) -> chainer.Variable:
+        logits = self.model(images, layer_name=self.layer_name)
+        loss = self.loss(logits, labels)
+        # A mixed image counts for the class that has the larger share in it.
+        main_labels = labels if labels.ndim == 1 else chainer.as_array(labels).argmax(1)
+        self.report(loss=loss, **self.evaluations(logits, main_labels))
+        return loss
+
+    def loss(self, logits: chainer.Variable, labels: Any) -> chainer.Variable:
+        return self.loss_func(logits, labels)
+
+    def evaluations(self, logits: chainer.Variable, labels: Any) -> dict[str, Any]:
+        """Metrics by name, each a mean over the batch."""
+        scores, labels = logits.array, chainer.as_array(labels)
+        hits = {"accuracy": scores.argmax(1) == labels}
+        names = self.model.class_names or range(scores.shape[1])
+        if sum(name is not None for name in names) > 5:
+            best = (-scores).argsort(1)[:, :5]
+            hits["top5_accuracy"] = (best == labels[:, None]).any(1)
+        return {name: hit.mean(dtype=np.float64) for name, hit in hits.items()}
+
+    def report(self, **values: Any) -> None:
+        chainer.report({name: chainer.as_array(value) for name, value in values.items()}, self)
+
+    def save(self, path: str | Path) -> None:
+        """Write the weights, with the architecture, preprocessing and class names."""
+        save_weights(path, self)
+
+    def load(
+        self, path: str | Path, n_classes: int | None = None, *, finetune: bool = False
+    ) -> None:
+        """Read a weights file, a checkpoint or a run folder.
+
+        The file's head is kept, and must have `n_classes` rows if that is given. With `finetune`
+        there is a fresh head instead.
+        """
+        Weights.read(path).load_into(self, keep_head=not finetune)
+        if finetune:
+            self.model.reinitialize_clf(n_classes or self.n_classes)
+        elif n_classes not in (None, self.n_classes):
+            raise UserError(
+                f"The head in {path} has {self.n_classes} rows, and not {n_classes}. "
+                "For a fresh head, pass finetune=True."
+            )

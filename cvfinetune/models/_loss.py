@@ -1,0 +1,52 @@
+"""The classification loss."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import chainer
+import chainer.functions as F
+import numpy as np
+
+from cvfinetune.errors import UserError
+
+
+class CrossEntropy:
+    """Softmax cross entropy in float32, for labels or for rows of probabilities.
+
+    It is a plain mean over images, also with `class_weights`, so that the parts of a batch add
+    up to the whole.
+    """
+
+    def __init__(
+        self, label_smoothing: float = 0.0, class_weights: Sequence[float] | None = None
+    ) -> None:
+        self.label_smoothing = label_smoothing
+        self.class_weights = None if class_weights is None else np.float32(class_weights)
+
+    def __call__(self, logits: chainer.Variable, labels: Any) -> chainer.Variable:
+        logits = F.cast(logits, np.float32)
+        n_images, n_rows = logits.shape
+        wanted = as_probabilities(labels, n_rows)
+        targets = wanted * (1 - self.label_smoothing) + self.label_smoothing / n_rows
+        if self.class_weights is not None:
+            targets *= (wanted * logits.xp.asarray(self.class_weights)).sum(1, keepdims=True)
+        return F.sum(F.log_softmax(logits) * targets) / -n_images
+
+
+def as_probabilities(labels: Any, n_rows: int) -> Any:
+    """Labels as one-hot rows. Rows stay as they are."""
+    labels = chainer.as_array(labels)
+    if labels.ndim == 2:
+        return labels
+    for label in (labels.min(), labels.max()):
+        check_label(int(label), n_rows)
+    xp = chainer.backend.get_array_module(labels)
+    return (labels[:, None] == xp.arange(n_rows)).astype(np.float32)
+
+
+def check_label(label: int, n_rows: int) -> None:
+    if not 0 <= label < n_rows:
+        raise UserError(
+            f"The Dataset gives the label {label}, but the head's rows are 0 to {n_rows - 1}. "
+            "Classes are numbered from 0: check --label_shift, and what the Dataset does with it."
+        )

@@ -1,0 +1,184 @@
+"""ResNets, in the variant of timm and torchvision and in that of the original Caffe release."""
+
+import re
+from typing import Any, ClassVar
+
+import chainer
+import chainer.links as L
+
+from cvfinetune import kernels
+from cvfinetune.models._base import HEAD_INITIALIZER, Arrays, Model, Stage
+from cvfinetune.preprocessing import Preprocessing
+
+_WIDTHS = {"res2": 64, "res3": 128, "res4": 256, "res5": 512}
+_CAFFE_PREPROCESSING = Preprocessing(
+    framing="squash",
+    crop_fraction=1.0,
+    interpolation="bicubic",
+    channel_order="BGR",
+    white=255.0,
+    mean=(103.063, 115.903, 123.152),
+    std=(1.0, 1.0, 1.0),
+)
+_TORCH_NORM_NAMES = {
+    "weight": "gamma",
+    "bias": "beta",
+    "running_mean": "avg_mean",
+    "running_var": "avg_var",
+    "num_batches_tracked": "N",
+}
+
+
+def _convolution(inputs: int, outputs: int, ksize: int, stride: int = 1) -> chainer.Link:
+    initial = chainer.initializers.HeNormal(fan_option="fan_out")
+    return L.Convolution2D(inputs, outputs, ksize, stride, ksize // 2, True, initial)
+
+
+class _Block(chainer.Chain):
+    """conv1 to convN in a row. A shortcut that changes the shape is convolution N + 1."""
+
+    def __init__(self, inputs: int, width: int, stride: int, bottleneck: bool) -> None:
+        super().__init__()
+        self.stride = stride
+        self.outputs = 4 * width if bottleneck else width
+        if bottleneck:
+            shapes = [(inputs, width, 1, 1), (width, width, 3, stride), (width, self.outputs, 1, 1)]
+        else:
+            shapes = [(inputs, width, 3, stride), (width, width, 3, 1)]
+        self.depth = len(shapes)
+        self.projects = stride != 1 or inputs != self.outputs
+        if self.projects:
+            shapes.append((inputs, self.outputs, 1, stride))
+        for n, shape in enumerate(shapes, 1):
+            self.add_link(f"conv{n}", _convolution(*shape))
+            self.add_link(f"bn{n}", L.BatchNormalization(shape[1]))
+
+    def forward(self, x: Any) -> Any:
+        shortcut = self._unit(self.depth + 1, x, relu=False) if self.projects else x
+        for n in range(1, self.depth):
+            x = self._unit(n, x)
+        return self._unit(self.depth, x, residual=shortcut)
+
+    def _unit(self, n: int, x: Any, **options: Any) -> Any:
+        return kernels.conv_unit(x, self[f"conv{n}"], self[f"bn{n}"], **options)
+
+
+class _Blocks(chainer.Chain):
+    """The blocks of one resolution: a, b1, b2 and so on."""
+
+    def __init__(self, count: int, inputs: int, width: int, stride: int, bottleneck: bool) -> None:
+        super().__init__()
+        self.names = [_block_name(n) for n in range(count)]
+        for name in self.names:
+            self.add_link(name, _Block(inputs, width, stride, bottleneck))
+            inputs, stride = self[name].outputs, 1
+
+    def forward(self, x: Any) -> Any:
+        for name in self.names:
+            x = self[name](x)
+        return x
+
+
+def _block_name(index: int) -> str:
+    return f"b{index}" if index else "a"
+
+
+class _ResNet(Model):
+    """Starts as the "torch" variant, and becomes "caffe" when it is given such weights.
+
+    Caffe's strides in a block's first convolution and not its 3x3 one, has an unpadded max pool,
+    another epsilon, and takes BGR. Its stem has a bias, by which a file tells its variant.
+    """
+
+    block_counts: ClassVar[tuple[int, int, int, int]]
+    bottleneck: ClassVar[bool] = True
+
+    def __init__(self, n_classes: int = 1000) -> None:
+        super().__init__()
+        with self.init_scope():
+            self.conv1 = _convolution(3, 64, 7, 2)
+            self.bn1 = L.BatchNormalization(64)
+            inputs = 64
+            for (name, width), count in zip(_WIDTHS.items(), self.block_counts, strict=True):
+                stride = 1 if name == "res2" else 2
+                setattr(self, name, _Blocks(count, inputs, width, stride, self.bottleneck))
+                inputs = self[name].a.outputs
+            self.fc6 = L.Linear(inputs, n_classes, initialW=HEAD_INITIALIZER)
+        self._become("torch")
+
+    def stages(self) -> list[Stage]:
+        return [
+            Stage("conv1", lambda x: kernels.conv_unit(x, self.conv1, self.bn1), ("conv1", "bn1")),
+            Stage("pool1", self._max_pool),
+            *(Stage(name, self[name], (name,)) for name in _WIDTHS),
+            Stage("pool5", kernels.global_average_pool),
+            Stage("fc6", lambda x: kernels.linear(x, self.fc6), ("fc6",)),
+        ]
+
+    def _max_pool(self, x: Any) -> Any:
+        if self.variant == "caffe":
+            return kernels.max_pool(x, 3, 2, cover_all=True)
+        return kernels.max_pool(x, 3, 2, pad=1)
+
+    def adapt_to(self, arrays: Arrays) -> Arrays:
+        self._become("caffe" if "conv1/b" in arrays else "torch")
+        return {_our_path(key, self.bottleneck): array for key, array in arrays.items()}
+
+    def _become(self, variant: str) -> None:
+        if variant == self.variant:
+            return
+        self.variant, caffe = variant, variant == "caffe"
+        self.preprocessing = _CAFFE_PREPROCESSING if caffe else Preprocessing()
+        for link in self.links():
+            if isinstance(link, L.BatchNormalization):
+                link.eps = 2e-5 if caffe else 1e-5
+            elif isinstance(link, _Block) and self.bottleneck:
+                strided, plain = (link.conv1, link.conv2) if caffe else (link.conv2, link.conv1)
+                strided.stride, plain.stride = (link.stride, link.stride), (1, 1)
+        del self.conv1.b
+        with self.conv1.init_scope():
+            self.conv1.b = chainer.Parameter(0, (64,)) if caffe else None
+        self.conv1.to_device(self.device)
+
+    @classmethod
+    def identify(cls, arrays: Arrays) -> str | None:
+        bottleneck = "layer1.0.conv3.weight" in arrays or "res2/a/conv4/W" in arrays
+        paths = (_our_path(key, bottleneck) for key in arrays)
+        blocks = sum(bool(re.fullmatch(r"res\d/\w+/conv1/W", path)) for path in paths)
+        return f"ResNet-{blocks * (3 if bottleneck else 2) + 2}" if blocks else None
+
+
+def _our_path(key: str, bottleneck: bool) -> str:
+    """Our path for a key of timm or torchvision. Any other key stays as it is."""
+    match key.split("."):
+        case ["conv1" | "bn1" | "fc" as link, name]:
+            parent, link = "", "fc6" if link == "fc" else link
+        case [layer, block, *inner, name] if re.fullmatch(r"layer\d \d+", f"{layer} {block}"):
+            parent = f"res{int(layer[-1]) + 1}/{_block_name(int(block))}/"
+            shortcut = 4 if bottleneck else 3
+            renamed = {"downsample.0": f"conv{shortcut}", "downsample.1": f"bn{shortcut}"}
+            link = renamed.get(".".join(inner), ".".join(inner))
+        case _:
+            return key
+    names = _TORCH_NORM_NAMES if link.startswith("bn") else {"weight": "W", "bias": "b"}
+    return f"{parent}{link}/{names.get(name, name)}"
+
+
+class ResNet18(_ResNet):
+    block_counts, bottleneck, hub_id = (2, 2, 2, 2), False, "timm/resnet18.a1_in1k"
+
+
+class ResNet34(_ResNet):
+    block_counts, bottleneck, hub_id = (3, 4, 6, 3), False, "timm/resnet34.a1_in1k"
+
+
+class ResNet50(_ResNet):
+    block_counts, hub_id = (3, 4, 6, 3), "timm/resnet50.a1_in1k"
+
+
+class ResNet101(_ResNet):
+    block_counts, hub_id = (3, 4, 23, 3), "timm/resnet101.a1_in1k"
+
+
+class ResNet152(_ResNet):
+    block_counts, hub_id = (3, 8, 36, 3), "timm/resnet152.a1_in1k"
