@@ -1,5 +1,6 @@
 """Stock links on a back end. Each function gives None for a case that it does not cover."""
 
+import functools
 from typing import Any
 
 import chainer
@@ -17,6 +18,7 @@ def pair(value: Any) -> Pair:
     return int(first), int(second)
 
 
+@functools.lru_cache(maxsize=1024)
 def fits(window: Window, image_shape: tuple[int, ...]) -> bool:
     """Whether there is an output, and the window always touches the image."""
     sizes = window.output_size(image_shape)
@@ -40,7 +42,7 @@ def convolve(
     if x.shape[1] != w.shape[1] * window.groups or not fits(window, x.shape):
         return None
     shape = (len(x), len(w), *window.output_size(x.shape))
-    if residual is not None and (residual.shape, residual.dtype) != (shape, x.dtype):
+    if residual is not None and not _alike(chainer.as_array(residual), x.array, shape):
         return None
     if (b is not None and b.shape != (len(w),)) or (norm is not None and not _ready(norm, shape)):
         return None
@@ -93,6 +95,10 @@ def _fold(w: Any, b: Any, norm: chainer.Link) -> tuple[Any, Any]:
     scale = norm.gamma * (norm.avg_var + float(norm.eps)) ** -0.5
     centre = -norm.avg_mean if b is None else b - norm.avg_mean
     return w * F.reshape(scale, (-1, 1, 1, 1)), norm.beta + scale * centre
+
+
+def _alike(array: Any, x: Any, shape: tuple[int, ...]) -> bool:
+    return type(array) is type(x) and (array.shape, array.dtype) == (shape, x.dtype)
 
 
 def _fixed(norm: chainer.Link) -> bool:

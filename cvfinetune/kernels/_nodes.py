@@ -37,6 +37,13 @@ class _Node(chainer.FunctionNode):
         given = {name: x for name, x in inputs.items() if x is not None}
         self.names = list(given)
         self.wanted = {name for name, x in given.items() if needs_gradient(x)}
+        if not (self.wanted or chainer.get_function_hooks() or chainer.is_debug()):
+            # Chainer's bookkeeping is a noticeable share of the time for a single image.
+            arrays = {name: chainer.as_array(x) for name, x in given.items()}
+            with chainer.using_device(chainer.backend.get_device_from_array(arrays["x"])):
+                y = self.compute(**arrays)
+            flags = (getattr(x, "requires_grad", False) for x in given.values())
+            return chainer.Variable(y, requires_grad=any(flags))
         with chainer.using_config("enable_backprop", bool(self.wanted)):
             return self.apply(tuple(given.values()))[0]
 

@@ -4,6 +4,7 @@ Images have the shape (N, C, H, W) and filters (K, C / groups, h, w), in any mem
 No function changes an argument, and every result is an array that nobody else holds.
 """
 
+import functools
 from typing import Any, NamedTuple, Protocol
 
 Array = Any  # NumPy's or CuPy's
@@ -24,6 +25,7 @@ class Window(NamedTuple):
         height, width = ((k - 1) * d + 1 for k, d in zip(self.size, self.dilate, strict=True))
         return height, width
 
+    @functools.lru_cache(maxsize=1024)  # noqa: B019 (windows are small values)
     def output_size(self, image_shape: tuple[int, ...]) -> Pair:
         axes = zip(image_shape[2:], self.extent(), self.stride, self.pad, strict=True)
         height, width = (

@@ -35,6 +35,24 @@ def empty_image(shape: tuple[int, ...]) -> np.ndarray:
     return empty((n, h, w, c)).transpose(0, 3, 1, 2)
 
 
+def empty_matrix(shape: tuple[int, ...]) -> np.ndarray:
+    """A matrix, or a stack of them, whose columns don't crowd into a few sets of the cache.
+
+    Where rows are a multiple of 1 KB apart, a product over them runs at as little as half speed.
+    """
+    *outer, length = shape
+    return empty((*outer, length + 16 * (length % 256 == 0)))[..., :length]
+
+
+def staggered(matrix: np.ndarray) -> np.ndarray:
+    """The matrix, copied into an `empty_matrix` where that gains more than the copy costs."""
+    if matrix.shape[-1] % 512:
+        return matrix
+    result = empty_matrix(matrix.shape)
+    copy(matrix, result)
+    return result
+
+
 def dense(array: np.ndarray) -> np.ndarray:
     """The array in the form that a kernel can read: C-contiguous and aligned."""
     return array if array.flags.c_contiguous and array.flags.aligned else array.copy()
@@ -111,8 +129,8 @@ def channel_sums(image: np.ndarray) -> np.ndarray:
     return matrix_product(np.ones((1, len(rows)), np.float32), rows)[0]
 
 
-def batch_slices(n: int, elements_each: int, budget: int) -> list[slice]:
-    """Cuts a batch into near-equal parts, whose temporary arrays stay within a budget."""
-    parts = -(-n // max(budget // elements_each, 1))
+def batch_slices(n: int, elements_each: int) -> list[slice]:
+    """Cuts a batch into near-equal parts, whose temporary arrays stay near 16 MB."""
+    parts = -(-n // max(2**22 // elements_each, 1))
     step = -(-n // parts)
     return [slice(start, start + step) for start in range(0, n, step)]

@@ -1,9 +1,11 @@
 """Memory for arrays, recycled once the last array that points into it is gone.
 
 The C library returns large blocks to the system, and a page fault for every page of every
-activation costs more than most kernels.
+activation costs more than many a kernel. So arrays are cut from a few large regions, always at
+the first gap that fits. Pages that were never needed are never touched, and take no memory.
 """
 
+import bisect
 import collections
 import math
 import os
@@ -11,78 +13,78 @@ import threading
 
 import numpy as np
 
-_SMALL = 2**14  # elements; malloc recycles these itself
-_SPARE = 2**27  # elements (512 MB) that may be held beyond the most that was ever in use
+_SMALL = 2**16  # bytes; malloc recycles these itself
+_REGION = 2**28
 _CACHE_LINE = 64
 
 
-class _Block:
+class _Region:
     def __init__(self, size: int) -> None:
-        self.size = size
-        self.memory = np.empty(4 * size + _CACHE_LINE, np.uint8)
-        start = self.memory.ctypes.data
-        self.address = start + -start % _CACHE_LINE
-        self.returned_at = 0
+        self.memory = np.empty(size + _CACHE_LINE, np.uint8)
+        start = self.memory.ctypes.data + -self.memory.ctypes.data % _CACHE_LINE
+        self.whole = (start, start + size)
+        self.gaps = [self.whole]  # sorted, and never adjacent
+
+    def take(self, size: int) -> int | None:
+        for index, (start, stop) in enumerate(self.gaps):
+            if start + size <= stop:
+                self.gaps[index : index + 1] = [(start + size, stop)] if start + size < stop else []
+                return start
+        return None
+
+    def give_back(self, start: int, stop: int) -> None:
+        first = last = bisect.bisect(self.gaps, (start, stop))
+        if first > 0 and self.gaps[first - 1][1] == start:
+            first, start = first - 1, self.gaps[first - 1][0]
+        if last < len(self.gaps) and self.gaps[last][0] == stop:
+            last, stop = last + 1, self.gaps[last][1]
+        self.gaps[first:last] = [(start, stop)]
 
 
-class _Lease:
-    """The base object of an array and of all its views."""
-
-    def __init__(self, block: _Block, shape: tuple[int, ...]) -> None:
-        self.block, self.returns = block, _pool.returns
-        self.__array_interface__ = {
-            "version": 3,
-            "typestr": "<f4",
-            "shape": shape,
-            "data": (block.address, False),
-        }
-
-    def __del__(self) -> None:
-        self.returns.append(self.block)  # no lock: this can run at any point of any thread
-
-
-class _Pool:
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.returns: collections.deque[_Block] = collections.deque()
-        self.idle: dict[int, list[_Block]] = collections.defaultdict(list)
-        self.held = self.used = self.most_used = self.clock = 0
-
-    def take(self, size: int) -> _Block:
-        with self.lock:
-            while self.returns:
-                block = self.returns.popleft()
-                block.returned_at = self.clock = self.clock + 1
-                self.used -= block.size
-                self.idle[block.size].append(block)
-            # The block that came back last is the likeliest to be in the processor's cache.
-            block = self.idle[size].pop() if self.idle[size] else self._grow(size)
-            self.used += size
-            self.most_used = max(self.most_used, self.used)
-            return block
-
-    def _grow(self, size: int) -> _Block:
-        most_used = max(self.most_used, self.used + size)
-        while self.held + size > most_used + min(2 * most_used, _SPARE):
-            oldest = min(filter(None, self.idle.values()), key=lambda b: b[0].returned_at)
-            self.held -= oldest.pop(0).size
-        block = _Block(size)
-        self.held += size
-        return block
-
-
-_pool = _Pool()
+_regions: list[_Region] = []
+_returned: collections.deque[tuple[_Region, int, int]] = collections.deque()
+_lock = threading.Lock()
 if hasattr(os, "register_at_fork"):
-    _lock = _pool.lock  # held across a fork, so that the child's pool is whole
     os.register_at_fork(
         before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
     )
 
 
+class _Lease:
+    """The base object of an array and of all its views."""
+
+    def __init__(self, region: _Region, start: int, size: int, shape: tuple[int, ...]) -> None:
+        self.span, self.returned = (region, start, start + size), _returned
+        self.__array_interface__ = {
+            "version": 3,
+            "typestr": "<f4",
+            "shape": shape,
+            "data": (start, False),
+        }
+
+    def __del__(self) -> None:
+        self.returned.append(self.span)  # without the lock, which this very thread may hold
+
+
+def _take(size: int) -> tuple[_Region, int]:
+    while _returned:
+        region, *span = _returned.popleft()
+        region.give_back(*span)
+    while True:
+        for region in _regions:
+            if (start := region.take(size)) is not None:
+                return region, start
+        # Empty regions were too small. Dropping them bounds memory when shapes keep growing.
+        _regions[:] = [region for region in _regions if region.gaps != [region.whole]]
+        _regions.append(_Region(max(_REGION, 2 * size)))
+
+
 def empty(shape: tuple[int, ...]) -> np.ndarray:
     """An uninitialised, C-contiguous float32 array."""
-    size = math.prod(shape)
+    size = 4 * math.prod(shape)
     if size < _SMALL:
         return np.empty(shape, np.float32)
-    step = 1 << (size.bit_length() - 5)  # near sizes share blocks, and waste at most a 16th
-    return np.asarray(_Lease(_pool.take(size + -size % step), shape))
+    size += -size % _CACHE_LINE
+    with _lock:
+        region, start = _take(size)
+    return np.asarray(_Lease(region, start, size, shape))

@@ -17,16 +17,16 @@ from cvfinetune.kernels.onednn._arrays import (
     copy,
     dense,
     empty_image,
-    image_layout,
+    empty_matrix,
     matmul,
     nhwc,
     pixels,
+    staggered,
 )
 from cvfinetune.kernels.onednn._buffers import empty
-from cvfinetune.kernels.onednn._library import ADD, Layout, primitive
+from cvfinetune.kernels.onednn._library import Layout, primitive
 
 _POINTWISE = Window((1, 1), (1, 1), (0, 0))
-_BUDGET = 2**20  # elements of the patches that are in flight at once
 
 
 def convolve(
@@ -42,25 +42,14 @@ def convolve(
     w, b = dense(w), None if b is None else dense(b)
     if _winograd.pays(x.shape, len(w), window):
         return _winograd.convolve(x, w, b, residual, relu, kept)
-    return _convolve_directly(x, w, b, window, residual, relu, kept)
-
-
-def _convolve_directly(
-    x: np.ndarray,
-    w: np.ndarray,
-    b: np.ndarray | None,
-    window: Window,
-    residual: np.ndarray | None,
-    relu: bool,
-    kept: dict[Any, Any],
-) -> np.ndarray:
     y = empty_image((len(x), len(w), *window.output_size(x.shape)))
-    then = ((ADD, image_layout(y.shape)),) * (residual is not None) + ("relu",) * relu
-    forward = _direct.forward(x.shape, y.shape, window, b is not None, then)
+    forward = _direct.forward(x.shape, y.shape, window, b is not None, relu and residual is None)
     layout = forward.chosen("weights")
     if layout not in kept:
         kept[layout] = arrange(w.reshape(_direct.filter_shape(x.shape, y.shape, window)), layout)
-    forward(src=x, weights=kept[layout], bias=b, addend=residual, dst=y)
+    forward(src=x, weights=kept[layout], bias=b, dst=y)
+    if residual is not None:
+        add_to(y, residual, relu)  # a pass in order is faster than the convolution's strided one
     return y
 
 
@@ -74,8 +63,6 @@ def convolve_input_gradient(
     w = dense(w)
     if _winograd.pays(x_shape, len(w), window):
         return _winograd.convolve(gy, w, None, plus, False, {}, transposed=True)
-    if window == _POINTWISE:  # only the forward primitive can add in the same pass
-        return _convolve_directly(gy, w.transpose(1, 0, 2, 3), None, window, plus, False, {})
     backward, gx = _direct.backward_data(x_shape, gy.shape, window), empty_image(x_shape)
     w = w.reshape(_direct.filter_shape(x_shape, gy.shape, window))
     backward(diff_dst=gy, weights=arrange(w, backward.chosen("weights")), diff_src=gx)
@@ -89,7 +76,7 @@ def convolve_weight_gradient(gy: np.ndarray, x: np.ndarray, window: Window) -> n
         return _winograd.weight_gradient(gy, x)
     gw = empty((gy.shape[1], x.shape[1] // window.groups, *window.size))
     if window == _POINTWISE:
-        matmul(pixels(gy).T, pixels(x), gw.reshape(gw.shape[:2]))
+        matmul(staggered(pixels(gy)).T, staggered(pixels(x)), gw.reshape(gw.shape[:2]))
     elif window.groups == 1 and x.shape[1] >= 16:
         _weight_gradient_from_patches(gy, x, window, gw)
     else:
@@ -102,23 +89,22 @@ def _weight_gradient_from_patches(
 ) -> None:
     """Gathers the pixels under each filter tap, for one large matrix product."""
     taps = empty((len(gw), *window.size, x.shape[1]))
-    shape = (*gy.shape[2:], *taps.shape[1:])
-    each = gy[0, 0].size * taps[0].size
-    parts = batch_slices(len(x), each, max(_BUDGET, 2 * taps.size))
-    buffer = empty((len(x[parts[0]]), *shape))
-    if any(window.pad):
-        buffer[...] = 0  # the copies below never touch the padding
+    area, length = gy[0, 0].size, taps[0].size
+    parts = batch_slices(len(x), area * length)
+    buffer = empty_matrix((len(x[parts[0]]) * area, length))
     for part in parts:
         images = nhwc(x[part])
-        patches = buffer[: len(images)]
+        matrix = buffer[: len(images) * area]
+        patches = matrix.reshape(len(images), *gy.shape[2:], *taps.shape[1:])
         for i, j in itertools.product(*map(range, window.size)):
-            (rows, x_rows), (columns, x_columns) = (
-                _overlap(axis, tap, window, x.shape, gy.shape) for axis, tap in enumerate((i, j))
-            )
-            copy(images[:, x_rows, x_columns], patches[:, rows, columns, i, j])
+            rows, x_rows = _overlap(0, i, window, x.shape, gy.shape)
+            columns, x_columns = _overlap(1, j, window, x.shape, gy.shape)
+            tap = patches[:, :, :, i, j]
+            tap[:, : rows.start] = tap[:, rows.stop :] = 0
+            tap[:, :, : columns.start] = tap[:, :, columns.stop :] = 0
+            copy(images[:, x_rows, x_columns], tap[:, rows, columns])
         then = ("accumulate",) * (part.start > 0)
-        matrix = patches.reshape(-1, taps[0].size)
-        matmul(pixels(gy[part]).T, matrix, taps.reshape(len(gw), -1), then=then)
+        matmul(staggered(pixels(gy[part])).T, matrix, taps.reshape(len(gw), -1), then=then)
     copy(taps, nhwc(gw))
 
 

@@ -36,7 +36,6 @@ _ARGUMENTS = {
     "diff_weights": 161,
     "diff_scale": 255,
     "diff_shift": 256,
-    "addend": 32768 | 2,  # the second input of the first post-operation
 }
 _ISAS = {0x27: "AVX-512", 0x7: "AVX2", 0x3: "AVX", 0x1: "SSE4.1"}
 _CPU = _IN_ORDER = _ANY_FORMAT = _OWN_SCRATCHPAD = _OUT_OF_MEMORY = 1
@@ -158,7 +157,7 @@ def _to_c(value: Any) -> Any:
     return value
 
 
-def _attributes(then: tuple[Any, ...]) -> c_void_p:
+def _attributes(then: tuple[str, ...]) -> c_void_p:
     steps = _create("post_ops", "post_ops_create")
     for step in then:
         match step:
@@ -168,8 +167,6 @@ def _attributes(then: tuple[Any, ...]) -> c_void_p:
                 # x * clip(3e38 x, 0, 1). oneDNN's own ReLU turns NaN into 0, which would hide
                 # a diverged run.
                 _call("post_ops_append_eltwise", steps, _HARD_SWISH, 3e38, 0.0)
-            case (algorithm, layout):
-                _call("post_ops_append_binary", steps, algorithm, layout)
     attributes = _create("primitive_attr", "primitive_attr_create")
     _call("primitive_attr_set_post_ops", attributes, steps)
     _call("primitive_attr_set_scratchpad_mode", attributes, _OWN_SCRATCHPAD)
@@ -229,9 +226,9 @@ class Primitive:
 _cached: Callable[..., Primitive] = functools.lru_cache(maxsize=2048)(Primitive)
 
 
-def primitive(kind: str, *arguments: Any, then: tuple[Any, ...] = ()) -> Primitive:
+def primitive(kind: str, *arguments: Any, then: tuple[str, ...] = ()) -> Primitive:
     """The result of dnnl_<kind>_primitive_desc_create, less its engine and attributes.
 
-    `then` lists post-operations: "accumulate", "relu" or (algorithm, the operand's layout).
+    `then` lists post-operations: "accumulate" adds to the destination, and "relu".
     """
     return _cached(threads(), kind, arguments, then)

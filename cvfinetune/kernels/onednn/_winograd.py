@@ -22,13 +22,13 @@ from cvfinetune.kernels.onednn._arrays import (
     empty_image,
     matmul,
     nhwc,
+    staggered,
 )
 from cvfinetune.kernels.onednn._buffers import empty
 from cvfinetune.kernels.onednn._library import Chosen
 
 _SQUARE = Window((3, 3), (1, 1), (1, 1))
 _ROW = Window((1, 3), (1, 1), (0, 1))
-_BUDGET = 2**20  # elements of the planes that are in flight at once
 
 
 def pays(x_shape: tuple[int, ...], out_channels: int, window: Window) -> bool:
@@ -110,7 +110,7 @@ def convolve(
     y = empty_image((n, out_channels, height, width))
     bias = None if b is None else np.tile(b, (1, 1, width))
     each = tiling.planes * len(tiling.inputs) * width * max(channels, out_channels)
-    for part in batch_slices(n, each, max(_BUDGET, w.size * 2)):
+    for part in batch_slices(n, each):
         planes = _to_planes(x[part], tiling.inputs)
         results = empty((*planes.shape[:3], width * out_channels))
         count = planes.shape[1] * planes.shape[2]
@@ -141,11 +141,12 @@ def weight_gradient(gy: np.ndarray, x: np.ndarray) -> np.ndarray:
     tiling, out_channels = _tiling(height), gy.shape[1]
     sums = empty((tiling.planes, 3, out_channels, channels))
     each = tiling.planes * len(tiling.inputs) * width * max(channels, out_channels)
-    for part in batch_slices(n, each, max(_BUDGET, sums.size)):
+    for part in batch_slices(n, each):
         # With a zero pixel between rows, a filter tap is a shift along one long row.
         inputs = _to_planes(x[part], tiling.inputs, 1).reshape(tiling.planes, -1, channels)
         outputs = _to_planes(gy[part], tiling.outputs, 1).reshape(tiling.planes, -1, out_channels)
-        outputs, then = outputs.transpose(0, 2, 1), ("accumulate",) * (part.start > 0)
+        inputs, outputs = staggered(inputs), staggered(outputs).transpose(0, 2, 1)
+        then = ("accumulate",) * (part.start > 0)
         matmul(outputs[:, :, 1:], inputs[:, :-1], sums[:, 0], then=then)
         matmul(outputs, inputs, sums[:, 1], then=then)
         matmul(outputs[:, :, :-1], inputs[:, 1:], sums[:, 2], then=then)

@@ -1,0 +1,39 @@
+"""What the benchmarks share: the peer's interpreter, and the names of machine and threads."""
+
+import argparse
+import os
+import platform
+import re
+import shutil
+from pathlib import Path
+
+
+def add_peer_option(parser: argparse.ArgumentParser) -> None:
+    def interpreter(path: str) -> str:
+        if not shutil.which(path):
+            raise argparse.ArgumentTypeError(f"{path} is not a program; see benchmarks/README.md")
+        return path
+
+    default = os.environ.get("PEER_PYTHON")
+    parser.add_argument(
+        "--peer_python",
+        type=interpreter,
+        default=default,
+        required=not default,
+        help="a Python with benchmarks/requirements.txt installed (default: $PEER_PYTHON)",
+    )
+
+
+def environment(threads: int) -> dict[str, str]:
+    """This process's environment, with every numerical library held to the same threads."""
+    names = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+    return os.environ | dict.fromkeys(names, str(threads))
+
+
+def processor() -> str:
+    info = Path("/proc/cpuinfo")
+    text = info.read_text() if info.exists() else ""
+    fields = dict(re.findall(r"^(model name|cpu family|model)\s*: (.*)$", text, re.MULTILINE))
+    if len(fields) < 3:
+        return platform.processor() or platform.machine()
+    return f"{fields['model name']} (family {fields['cpu family']}, model {fields['model']})"

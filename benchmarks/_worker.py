@@ -1,0 +1,93 @@
+"""One contestant at one piece of work, in a process of its own. It takes a turn for each line.
+
+Only NumPy is imported up front, since ours and the peer live in different environments.
+"""
+
+import contextlib
+import json
+import resource
+import statistics
+import sys
+import time
+
+import numpy as np
+
+CLASSES, RATE, MOMENTUM = 1000, 1e-4, 0.9
+TURN_SECONDS = 0.5  # short work is repeated for this long
+
+
+@contextlib.contextmanager
+def pytorch(name, training, images, labels):
+    import timm
+    import torch
+
+    model = timm.create_model(name.lower(), num_classes=CLASSES)
+    model = model.to(memory_format=torch.channels_last).train(training)
+    optimizer = torch.optim.SGD(model.parameters(), RATE, MOMENTUM)
+    x = torch.from_numpy(images).contiguous(memory_format=torch.channels_last)
+    t = torch.from_numpy(labels).long()
+
+    def step():
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(model(x), t).backward()
+        optimizer.step()
+
+    with torch.inference_mode(not training):
+        yield step if training else lambda: model(x), f"PyTorch {torch.__version__}"
+
+
+@contextlib.contextmanager
+def on_chainer(name, training, images, labels, backend):
+    import chainer
+
+    from cvfinetune import kernels
+    from cvfinetune.models import ModelFactory
+
+    if name == "ResNet50Layers":
+        model = chainer.links.ResNet50Layers(pretrained_model=None)
+        if backend != "chainer":
+            kernels.accelerate(model)
+
+        def predict():
+            return model(images, layers=["fc6"])["fc6"]
+    else:
+        model = ModelFactory.new(f"cvmodelz.{name}")
+
+        def predict():
+            return model(images)
+
+    optimizer = chainer.optimizers.MomentumSGD(RATE, MOMENTUM).setup(model)
+
+    def step():
+        optimizer.update(lambda: chainer.functions.softmax_cross_entropy(predict(), labels))
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(kernels.using_backend(backend))
+        if not training:
+            stack.enter_context(chainer.using_config("train", False))
+            stack.enter_context(chainer.no_backprop_mode())
+            stack.enter_context(kernels.fixed_weights())
+        yield step if training else predict, kernels.describe_backend(np)
+
+
+def main():
+    contestant, name, mode, batch, size = sys.argv[1:]
+    random = np.random.default_rng(0)
+    images = random.standard_normal((int(batch), 3, int(size), int(size)), np.float32)
+    work = name, mode == "train", images, random.integers(CLASSES, size=int(batch), dtype=np.int32)
+    backends = {"ours": "auto", "stock": "chainer"}
+    setup = pytorch(*work) if contestant == "pytorch" else on_chainer(*work, backends[contestant])
+    with setup as (run, description):
+        for _ in sys.stdin:
+            times = []
+            while sum(times) < TURN_SECONDS:
+                start = time.perf_counter()
+                run()
+                times.append(time.perf_counter() - start)
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+            peak *= 1 if sys.platform == "darwin" else 1024
+            print(json.dumps([statistics.median(times), peak, description]), flush=True)
+
+
+if __name__ == "__main__":
+    main()
