@@ -42,7 +42,7 @@ def read_yaml(path: str | PathLike[str]) -> Any:
     """The file's plain values. No tag builds an object, and `1e-4` is a number."""
     text = _with_plain_spaces(read_text(path, MAX_YAML_BYTES), path)
     try:
-        return yaml.load(text, _Loader)
+        return parse_yaml(text)
     except yaml.MarkedYAMLError as error:
         row = error.problem_mark.line if error.problem_mark else 0
         start = error.context_mark
@@ -53,6 +53,11 @@ def read_yaml(path: str | PathLike[str]) -> Any:
     except yaml.reader.ReaderError as error:
         number = text.count("\n", 0, error.position) + 1
         raise UserError(f"{path}, line {number}: remove the control character.") from error
+
+
+def parse_yaml(text: str) -> Any:
+    """The same for a short text, such as a flag's. Raises PyYAML's errors."""
+    return yaml.load(text, _Loader)
 
 
 def _with_plain_spaces(text: str, path: object) -> str:

@@ -11,8 +11,8 @@ from typing import Any, Self
 import chainer
 import numpy as np
 
-from cvfinetune.errors import UserError
 from cvfinetune._storage._atomic import replacing
+from cvfinetune.errors import UserError
 
 META_KEY = "__meta__"
 FORMAT_VERSION = 1
@@ -55,7 +55,7 @@ class Archive:
             raise DamagedFile(f"{path} is damaged: some of its arrays are gone.")
         return cls({key: array for key, array in arrays.items() if array is not None}, meta)
 
-    def write(self, path: Path, before_rename: Callable[[], None] | None = None) -> None:
+    def write(self, path: Path, before_rename: Callable[[Path], None] | None = None) -> None:
         meta = {**self.meta, "format": FORMAT_VERSION, "entries": len(self.arrays) + 1}
         entries: dict[str, Any] = {**self.arrays, META_KEY: json.dumps(meta, sort_keys=True)}
         with replacing(path, before_rename) as file:

@@ -14,7 +14,9 @@ PARTIAL_SUFFIX = ".partial"
 
 
 @contextlib.contextmanager
-def replacing(path: Path, before_rename: Callable[[], None] | None = None) -> Iterator[BinaryIO]:
+def replacing(
+    path: Path, before_rename: Callable[[Path], None] | None = None
+) -> Iterator[BinaryIO]:
     """Yield a file that takes the place of `path` once it is whole and on the disk."""
     # The name is fixed, so that repeated kills leave one stray file and not one each.
     partial = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
@@ -25,7 +27,7 @@ def replacing(path: Path, before_rename: Callable[[], None] | None = None) -> It
             file.flush()
             os.fsync(file.fileno())
         if before_rename:
-            before_rename()
+            before_rename(partial)
         os.replace(partial, path)
     except OSError as error:
         raise UserError(

@@ -3,9 +3,9 @@
 import warnings
 from pathlib import Path
 
-from cvfinetune.errors import UserError
 from cvfinetune._storage._archive import Archive, DamagedFile
 from cvfinetune._storage._folder import RunFolder
+from cvfinetune.errors import UserError
 
 
 def read_checkpoint(path: str | Path) -> Archive:

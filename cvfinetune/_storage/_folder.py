@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, Self
 
-from cvfinetune.errors import UserError
 from cvfinetune._storage._atomic import PARTIAL_SUFFIX
+from cvfinetune.errors import UserError
 
 _logger = logging.getLogger(__name__)
 _held_locks: set[BinaryIO] = set()

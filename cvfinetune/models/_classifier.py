@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import chainer
+import chainer.functions as F
 import numpy as np
 
 from cvfinetune.errors import UserError
@@ -45,6 +46,8 @@ class Classifier(chainer.Chain):
         return inherited and isinstance(self.loss_func, CrossEntropy)
 
     def forward(self, images: Any, labels: Any) -> chainer.Variable:
+        if images.dtype == np.float64 != self.model.clf_layer.W.dtype:
+            images = F.cast(images, np.float32)  # NumPy 2 widens at a touch of a float64 scalar
         logits = self.model(images, layer_name=self.layer_name)
         loss = self.loss(logits, labels)
         # A mixed image counts for the class that has the larger share in it.

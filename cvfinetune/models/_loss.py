@@ -21,7 +21,7 @@ class CrossEntropy:
         self, label_smoothing: float = 0.0, class_weights: Sequence[float] | None = None
     ) -> None:
         self.label_smoothing = label_smoothing
-        self.class_weights = None if class_weights is None else np.float32(class_weights)
+        self.class_weights = class_weights
 
     def __call__(self, logits: chainer.Variable, labels: Any) -> chainer.Variable:
         logits = F.cast(logits, np.float32)
@@ -29,7 +29,8 @@ class CrossEntropy:
         wanted = as_probabilities(labels, n_rows)
         targets = wanted * (1 - self.label_smoothing) + self.label_smoothing / n_rows
         if self.class_weights is not None:
-            targets *= (wanted * logits.xp.asarray(self.class_weights)).sum(1, keepdims=True)
+            weights = logits.xp.asarray(self.class_weights, np.float32)
+            targets *= (wanted * weights).sum(1, keepdims=True)
         return F.sum(F.log_softmax(logits) * targets) / -n_images
 
 

@@ -10,11 +10,11 @@ import chainer
 import numpy as np
 import safetensors.numpy
 
+from cvfinetune._storage import Archive, RunFolder, read_checkpoint, restore, state_of
 from cvfinetune._text import read_text
 from cvfinetune.errors import UserError, first_few
 from cvfinetune.models._base import Arrays, Model, models_in
 from cvfinetune.preprocessing import Preprocessing
-from cvfinetune._storage import Archive, RunFolder, read_checkpoint, restore, state_of
 
 _logger = logging.getLogger(__name__)
 _MODEL = "model/"
@@ -54,12 +54,15 @@ class Weights:
         }
         return cls(str(source), _in_classifier(arrays), archive.meta.get("model") or {})
 
+    @property
+    def model_arrays(self) -> dict[str, np.ndarray]:
+        return {k.removeprefix(_MODEL): v for k, v in self.arrays.items() if k.startswith(_MODEL)}
+
     def load_into(self, target: chainer.Link, *, keep_head: bool) -> None:
         """Fill a model or a classifier. Without `keep_head`, its head stays as it is."""
         model = target if isinstance(target, Model) else target.model
         head = f"{model.clf_layer_name}/"
-        stored = {k.removeprefix(_MODEL): v for k, v in self.arrays.items() if k.startswith(_MODEL)}
-        arrays = dict(model.adapt_to(stored))
+        arrays = dict(model.adapt_to(self.model_arrays))
         if not keep_head:
             arrays = {key: array for key, array in arrays.items() if not key.startswith(head)}
         elif f"{head}W" in arrays:

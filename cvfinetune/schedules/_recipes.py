@@ -14,7 +14,7 @@ _DEFAULT_PHASES = (0.1, 0.4, 0.5)
 
 @dataclass(frozen=True)
 class TriStage(Schedule):
-    """A linear rise from lr * init_lr_scale, a hold at lr, an exponential fall to lr * final_lr_scale.
+    """A linear rise from lr * init_lr_scale, a hold, an exponential fall to lr * final_lr_scale.
 
     The stages' lengths are the `phase_ratio` shares of `total_steps`: the first two rounded down,
     the third the rest. Or give `warmup_steps`, `hold_steps` and `decay_steps` instead.
@@ -157,7 +157,7 @@ class OneCycle(Schedule):
 
 @dataclass(frozen=True)
 class CosineRestarts(Schedule):
-    """`cycles` half cosines from lr to min_lr. The first has `period` steps, each next twice as many.
+    """`cycles` half cosines from lr to min_lr. The first has `period` steps; then they double.
 
     The value changes every `interval` steps, and is min_lr in a cycle's last interval.
     """

@@ -1,0 +1,3 @@
+from cvfinetune.cli import main
+
+main()

@@ -1,0 +1,26 @@
+"""The `cvfinetune` command."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+import cvfinetune
+
+__all__ = ["main"]
+
+# Each is a module here with a `main(argv)`, imported only when it runs.
+_COMMANDS = {
+    "train": "fine-tune a model on a data set from data.yml",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    argv = sys.argv[1:] if argv is None else list(argv)
+    parser = argparse.ArgumentParser("cvfinetune", description="Fine-tune image classifiers.")
+    parser.add_argument("--version", action="version", version=cvfinetune.__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in _COMMANDS.items():
+        commands.add_parser(name, help=summary, add_help=False)
+    command = parser.parse_args(argv[:1]).command
+    importlib.import_module(f"{__name__}._{command.replace('-', '_')}").main(argv[1:])

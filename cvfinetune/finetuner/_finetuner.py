@@ -1,0 +1,339 @@
+"""Assembly: each part of a run comes from one small method."""
+
+import argparse
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import chainer
+from chainer.training.updaters import StandardUpdater
+
+from cvfinetune import kernels
+from cvfinetune._seeding import Stream, seed_globals
+from cvfinetune._storage import write_yaml
+from cvfinetune.data import (
+    Annotations,
+    Augmentation,
+    DataConfig,
+    ImageDataset,
+    Loader,
+    check_images,
+    read_annotations,
+)
+from cvfinetune.errors import UserError
+from cvfinetune.finetuner import _machine, _optimizer, _rows
+from cvfinetune.finetuner._initial_weights import find_weights
+from cvfinetune.finetuner._saved_options import check_same_data, stored_form
+from cvfinetune.finetuner._start import claimed_output, plan_start, resume_command
+from cvfinetune.models import Classifier, CrossEntropy, Model, ModelFactory
+from cvfinetune.models._weights import Weights
+from cvfinetune.optimizers import LossScale, Mixing, Update
+from cvfinetune.options import Options
+from cvfinetune.options._combinations import JITTERS
+from cvfinetune.options._values import InferredSize
+from cvfinetune.training import Evaluator, Trainer
+from cvfinetune.training.extensions._snapshot import Interrupted
+
+_logger = logging.getLogger(__name__)
+_Kwargs = dict[str, Any] | None
+
+
+class Finetuner:
+    """Builds a run from a parser's result, or from `Options`, and checks it. `run` trains.
+
+    Replace a part through its `*_cls` argument, or by overriding its `new_*` method. The parts are
+    attributes, in the order they are made: `options`, `device`, `data_config`, `annotations`,
+    `model`, `clf`, `train_data`, `val_data`, `train_iter`, `val_iter`, `opt`, `updater`,
+    `evaluator`, and in `run` the `trainer`.
+    """
+
+    def __init__(
+        self,
+        opts: Any,
+        *,
+        model_kwargs: _Kwargs = None,
+        classifier_cls: Any = Classifier,
+        classifier_kwargs: _Kwargs = None,
+        dataset_cls: Any = ImageDataset,
+        dataset_kwargs_factory: Callable[[str], dict[str, Any]] | None = None,
+        iterator_cls: Any = Loader,
+        optimizer_cls: Any = None,
+        optimizer_kwargs: _Kwargs = None,
+        updater_cls: Any = StandardUpdater,
+        updater_kwargs: _Kwargs = None,
+        evaluator_cls: Any = Evaluator,
+        trainer_cls: Any = Trainer,
+        mpi: bool = False,
+        comm: Any = None,
+    ) -> None:
+        self.model_kwargs = model_kwargs or {}
+        self.classifier_cls, self.classifier_kwargs = classifier_cls, classifier_kwargs or {}
+        self.dataset_cls, self.dataset_kwargs_factory = dataset_cls, dataset_kwargs_factory
+        self.optimizer_cls, self.optimizer_kwargs = optimizer_cls, optimizer_kwargs or {}
+        self.updater_cls, self.updater_kwargs = updater_cls, updater_kwargs or {}
+        self.iterator_cls, self.evaluator_cls = iterator_cls, evaluator_cls
+        self.trainer_cls = trainer_cls
+
+        self.opts = argparse.Namespace(**vars(opts)) if isinstance(opts, Options) else opts
+        self.options = Options.of(self.opts)
+        self._ranks = _machine.join_ranks(self.options, mpi, comm)
+        self.device = _machine.select_device(self.options.gpu, self._ranks)
+        self._start = self._ranks.from_first(lambda: plan_start(self.options))
+        self._settle(**self._start.settled)
+        with self._computing():
+            self._assemble()
+
+    @property
+    def comm(self) -> Any:
+        """ChainerMN's communicator, or None outside MPI."""
+        return self._ranks.comm
+
+    @property
+    def n_classes(self) -> int:
+        """The rows of a fresh head."""
+        return self.annotations.n_classes + self.options.label_shift * self._has_own_dataset
+
+    def read_annotations(self) -> Annotations:
+        options = self.options
+        annotations = read_annotations(self.data_config.dataset(options.dataset, options.parts))
+        return check_images(annotations, skip_bad=options.skip_bad_images)
+
+    def new_model(self) -> Model:
+        """The model, before any weights are loaded."""
+        kwargs = {"n_classes": self.n_classes, **self.model_kwargs}
+        return ModelFactory.new(self.options.model_type, **kwargs)
+
+    def new_classifier(self) -> chainer.Link:
+        return self.classifier_cls(
+            self.model, **{"loss_func": self._loss, **self.classifier_kwargs}
+        )
+
+    def new_dataset(self, subset: str) -> Any:
+        """The "train" or the "test" images."""
+        options, annotations = self.options, self.annotations
+        kwargs: dict[str, Any] = {
+            "annotations": annotations,
+            "uuids": annotations.train_uuids if subset == "train" else annotations.test_uuids,
+        }
+        if self._has_own_dataset:
+            self.dataset_cls.label_shift = options.label_shift
+            kwargs |= dict.fromkeys(["size", "part_size"], options.input_size)
+            kwargs |= {"prepare": self.model.prepare}
+            kwargs |= {"center_crop_on_val": options.center_crop_on_val}
+        else:
+            jitters = (getattr(options, name) for name in JITTERS)
+            augment = Augmentation(options.augmentations, *jitters) if subset == "train" else None
+            kwargs |= {"prepare": self.model.preprocessing, "augment": augment, "rows": self._rows}
+        extra = self.dataset_kwargs_factory(subset) if self.dataset_kwargs_factory else {}
+        return self.dataset_cls(**kwargs | extra)
+
+    def new_iterator(self, dataset: Any, train: bool) -> chainer.dataset.Iterator:
+        """A training batch is one update's images: the optimizer splits it."""
+        options, ranks = self.options, self._ranks
+        size = (options.update_size if train else None) or options.batch_size
+        kwargs = {"repeat": train, "shuffle": train}
+        if issubclass(self.iterator_cls, Loader):
+            kwargs |= {"seed": options.seed, "n_jobs": options.n_jobs}
+            if train or issubclass(self.evaluator_cls, Evaluator):  # others can't add ranks up
+                kwargs |= {"rank": ranks.rank, "n_ranks": ranks.size}
+        elif ranks.size > 1 or options.n_jobs:
+            raise UserError("MPI and --n_jobs need an iterator_cls derived from data.Loader.")
+        return self.iterator_cls(dataset, size, **kwargs)
+
+    def new_optimizer(self) -> chainer.Optimizer:
+        """The optimizer, which the finetuner then sets up and gives its hooks."""
+        return _optimizer.new_optimizer(self.options, self.optimizer_cls, self.optimizer_kwargs)
+
+    def new_hooks(self) -> list[Any]:
+        return _optimizer.new_hooks(self.options)
+
+    def new_updater(self) -> chainer.training.Updater:
+        kwargs = {"iterator": self.train_iter, "optimizer": self.opt, "device": self.device}
+        return self.updater_cls(**kwargs | self.updater_kwargs)
+
+    def new_evaluator(self) -> Any:
+        shown = not self.options.no_progress
+        evaluator = self.evaluator_cls(
+            iterator=self.val_iter, target=self.clf, device=self.device, progress_bar=shown
+        )
+        evaluator.default_name = "val"
+        return evaluator
+
+    def new_trainer(self, **kwargs: Any) -> Trainer:
+        """The place to `extend` it. An extension that sets the rate replaces the default one."""
+        kwargs |= {"opts": self.opts, "updater": self.updater, "evaluator": self.evaluator}
+        return self.trainer_cls(**kwargs)
+
+    def run(self, trainer_cls: Any = None, opts: Any = None, **kwargs: Any) -> None:
+        """Train, or with --only_eval validate. Further keywords go to the trainer."""
+        self.trainer_cls = trainer_cls or self.trainer_cls
+        if opts is not None and opts is not self.opts:
+            self._settle(**{k: v for k, v in vars(opts).items() if k not in self._settled})
+        options, start = self.options, self._start
+        if start.finished and not options.only_eval:
+            _logger.info("The run in %s is finished. To go on, raise --epochs.", options.output)
+            return
+        with self._computing(), contextlib.ExitStack() as stack:
+            self.trainer = trainer = self.new_trainer(**kwargs)
+            if start.checkpoint and start.source:
+                trainer._resumed = start.checkpoint, start.source
+            trainer._prepare()
+            trainer.out = self._ranks.from_first(lambda: self._claim_output(stack))
+            self._settle(output=type(options.output)(trainer.out))
+            trainer.run_record |= {"options": stored_form(self.opts), "data": self._data_record()}
+            trainer.resume_command = resume_command(self.options, self._ranks.size)
+            stack.callback(self.val_iter.finalize)
+            trainer.run(options.init_eval)
+
+    def _assemble(self) -> None:
+        self.data_config = DataConfig.read(self.options.data)
+        self.annotations = self._ranks.first_on_each_machine(self.read_annotations)
+        if self._start.checkpoint:
+            check_same_data(self.options, self._start.checkpoint, self._data_record())
+        seed_globals(self.options.seed or 0, Stream.INITIAL_WEIGHTS)
+        self._loss = CrossEntropy(self.options.label_smoothing)
+        self.model = self.new_model()
+        self.clf = self.new_classifier()
+        self._load_weights()
+        self._make_datasets()
+        self._check_options_have_effect()
+        self.train_iter = self.new_iterator(self.train_data, train=True)
+        self.val_iter = self.new_iterator(self.val_data, train=False)
+        self.clf.to_device(self.device)
+        self._make_optimizer()
+        self.updater = self.new_updater()
+        self.evaluator = self.new_evaluator()
+        _logger.info(
+            "%s at %d px on %s: %d classes, %d training and %d validation images, seed %d",
+            *(self.options.model_type, self.options.input_size, self.options.dataset),
+            *(self.annotations.n_classes, len(self.train_data), len(self.val_data)),
+            self.options.seed,
+        )
+        ranks = f", on each of {self._ranks.size} ranks" if self._ranks.size > 1 else ""
+        _logger.info("Back end: %s%s", kernels.describe_backend(self.device.xp), ranks)
+
+    def _load_weights(self) -> None:
+        options, start, model = self.options, self._start, self.model
+        self._keeps_head = bool(start.checkpoint or options.load or options.load_parts)
+        if start.checkpoint and start.source:
+            weights: Weights | None = Weights.of_archive(start.source, start.checkpoint)
+        else:
+            weights = self._ranks.first_on_each_machine(
+                lambda: find_weights(options, self.data_config, self.clf)
+            )
+        if weights:
+            weights.load_into(self.clf, keep_head=self._keeps_head)
+
+        size = options.input_size
+        if size == "infer" or isinstance(size, InferredSize):
+            size = model.preprocessing.size
+        changes = {
+            "size": model.input_sizes[1] if size == "infer_big" else size,
+            "framing": "crop" if options.center_crop_on_val else model.preprocessing.framing,
+            "reduced_decode": not self._has_own_dataset,
+        }
+        model.preprocessing = dataclasses.replace(model.preprocessing, **changes)
+        self._settle(input_size=model.preprocessing.size)
+
+    def _make_datasets(self) -> None:
+        model, annotations = self.model, self.annotations
+        self._rows = list(range(len(annotations.class_names)))
+        if self._keeps_head and not self._has_own_dataset:
+            self._rows = _rows.rows_in_loaded_head(model, annotations, self.options.label_shift)
+        self.train_data = self.new_dataset("train")
+        self.val_data = self.new_dataset("test")
+        if type(self.train_data) is ImageDataset:
+            _rows.name_rows(model, annotations, dict(enumerate(self._rows)))
+        elif not self._start.checkpoint:
+            rows = _rows.observed_rows(self.train_data, annotations, model.n_classes)
+            _rows.name_rows(model, annotations, rows)
+        if self.options.class_weights:
+            self._loss.class_weights = _rows.balanced_weights(annotations, model.class_names)
+
+    def _check_options_have_effect(self) -> None:
+        options = self.options
+        if getattr(self.clf, "loss_func", None) is not self._loss:
+            for name in options.changed("label_smoothing", "class_weights"):
+                raise UserError(f"--{name} has no effect on a classifier with its own loss_func.")
+        if (options.mixup or options.cutmix) and not getattr(self.clf, "takes_mixed_labels", False):
+            raise UserError(
+                f"--mixup and --cutmix make labels into rows of probabilities, which "
+                f"{type(self.clf).__name__} may not take. If it can, set takes_mixed_labels."
+            )
+        if self._has_own_dataset:
+            unused = options.changed("augmentations", *JITTERS)
+            reason = f"unless {self.dataset_cls.__name__} acts on it"
+        elif "color_jitter" not in options.augmentations and (unused := options.changed(*JITTERS)):
+            reason = "without color_jitter in --augmentations"
+        else:
+            unused = ["label_shift"] * (options.label_shift > 1 and not self._keeps_head)
+            reason = "on the built-in dataset, whose head has one row for each class"
+        for name in unused:
+            _logger.warning("--%s has no effect %s.", name, reason)
+
+    def _make_optimizer(self) -> None:
+        options = self.options
+        self.opt = self.new_optimizer()
+        if self.opt.target is not self.clf:
+            self.opt.setup(self.clf)
+        for hook in self.new_hooks():
+            self.opt.add_hook(hook)
+        mixing = Mixing(self.model.n_classes, options.mixup or 0, options.cutmix or 0)
+        self.opt.update = Update(
+            self.opt,
+            batch_size=options.batch_size,
+            seed=options.seed,
+            mixing=mixing if mixing.mixup or mixing.cutmix else None,
+            loss_scale=LossScale() if options.precision == "mixed" else None,
+            is_filler=lambda: getattr(self.train_iter, "is_filler", False),
+        )
+
+    def _claim_output(self, stack: contextlib.ExitStack) -> str:
+        folder = stack.enter_context(claimed_output(self.options, self._start))
+        if not (self.options.only_eval and folder.results()):  # the record of that run stays
+            settings = stored_form(self.opts) | {"output": str(folder.path)}
+            write_yaml(folder.meta / "args.yml", settings)
+            write_yaml(folder.meta / "versions.yml", _machine.versions(self.device))
+        return str(folder.path)
+
+    @property
+    def _has_own_dataset(self) -> bool:
+        """Whether the dataset is a script's own, which gets the arguments that 0.12 gave."""
+        return not issubclass(self.dataset_cls, ImageDataset)
+
+    def _data_record(self) -> dict[str, Any]:
+        annotations = self.annotations
+        counts = {"train": len(annotations.train_uuids), "val": len(annotations.test_uuids)}
+        return counts | {"fingerprint": annotations.fingerprint()}
+
+    @property
+    def _settled(self) -> set[str]:
+        return {*self._start.settled, "input_size"}
+
+    def _settle(self, **values: Any) -> None:
+        """Change options, also in the script's own namespace, where it may look them up."""
+        vars(self.opts).update(values)
+        self.options = Options.of(self.opts)
+
+    @contextlib.contextmanager
+    def _computing(self) -> Iterator[None]:
+        options = self.options
+        try:
+            with (
+                chainer.using_device(self.device),
+                chainer.using_config("debug", options.debug or chainer.is_debug()),
+                kernels.using_backend(options.backend),
+            ):
+                yield
+        except BaseException as error:
+            if not isinstance(error, Interrupted):
+                self._ranks.abort_at_exit()
+            if isinstance(error, MemoryError):  # CuPy's is one too
+                raise UserError(
+                    f"Out of memory with --batch_size {options.batch_size} ({error}). Lower it, "
+                    "and keep the images per update with --update_size. The last checkpoint "
+                    "stays: go on with --resume --resume_options given."
+                ) from error
+            raise

@@ -1,0 +1,103 @@
+"""The device, the ranks and the threads that a run uses."""
+
+import os
+import platform
+from importlib import metadata
+from typing import Any
+
+import chainer
+import threadpoolctl
+
+import cvfinetune
+from cvfinetune import kernels
+from cvfinetune._ranks import Ranks, join, launched_size, world
+from cvfinetune.errors import UserError
+from cvfinetune.options import Options
+
+
+def join_ranks(options: Options, mpi: bool, comm: Any) -> Ranks:
+    if not (mpi or options.mpi or comm is not None or launched_size() > 1):
+        return world()
+    on_gpu = -1 not in options.gpu
+    if on_gpu:
+        _gpu_count()
+    ranks = join(on_gpu=on_gpu, comm=comm)
+    if "OMP_NUM_THREADS" not in os.environ:
+        # A launcher may have pinned ranks to cores of their own already.
+        cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
+        sharing = ranks.gather((platform.node(), cores)).count((platform.node(), cores))
+        threads = max(kernels.available_threads() // sharing, 1)
+        kernels.set_threads(threads)
+        threadpoolctl.threadpool_limits(threads, "blas")
+    return ranks
+
+
+def select_device(ids: list[int], ranks: Ranks) -> chainer.backend.Device:
+    """The CPU, or the GPU of this local rank. A GPU that cannot be had is an error."""
+    flag = f"-g {' '.join(map(str, ids))}"
+    if len(ids) > 1 and (-1 in ids or len(set(ids)) < len(ids)):
+        raise UserError(f"{flag}: give -1 for the CPU, or different GPU ids.")
+    if ids == [-1]:
+        return chainer.get_device("@numpy")
+    if len(ids) > 1 and ranks.size == 1:
+        raise UserError(
+            f"Several GPUs need one process each. Put mpiexec before the command:\n"
+            f"  mpiexec -n {len(ids)} cvfinetune train ... {flag}"
+        )
+    count = _gpu_count()
+    # A scheduler that shows each rank only its own GPU calls them all 0.
+    if len(ids) != ranks.local_size and not (ids == [0] and count == 1 and _isolated(ranks)):
+        raise UserError(
+            f"{flag}: name one GPU for each of this machine's {ranks.local_size} ranks."
+        )
+    if max(ids) >= count:
+        raise UserError(f"{flag}: this machine's GPUs are 0 to {count - 1}.")
+    device = chainer.get_device(ids[ranks.local_rank % len(ids)])
+    device.use()
+    return device
+
+
+def _isolated(ranks: Ranks) -> bool:
+    import cupy
+
+    seen = ranks.gather((platform.node(), cupy.cuda.Device(0).pci_bus_id))
+    return len(set(seen)) == len(seen)
+
+
+def _gpu_count() -> int:
+    otherwise = "Or train on the CPU with -g -1."
+    try:
+        import cupy
+    except ImportError as error:
+        absent = isinstance(error, ModuleNotFoundError) and error.name == "cupy"
+        problem = "is not installed" if absent else f"cannot be imported ({str(error).strip()})"
+        raise UserError(
+            f"-g needs CuPy, which {problem}. Install cvfinetune with the extra for your driver, "
+            f'such as pip install ".[cuda12]" or ".[cuda13]" in its checkout. {otherwise}'
+        ) from error
+    try:
+        count = cupy.cuda.runtime.getDeviceCount()
+    except cupy.cuda.runtime.CUDARuntimeError as error:
+        raise UserError(
+            f"-g: CuPy finds no GPU ({error}). Check nvidia-smi and CUDA_VISIBLE_DEVICES. "
+            + otherwise
+        ) from error
+    if not chainer.backends.cuda.available:
+        raise UserError(
+            f"-g: CuPy lacks CUDA's libraries ({chainer.backends.cuda._resolution_error}). "
+            f"Install cvfinetune's cuda12 or cuda13 extra, which brings them. {otherwise}"
+        )
+    return count
+
+
+def versions(device: chainer.backend.Device) -> dict[str, str]:
+    """What it takes to get the same bits again."""
+    found = {
+        "cvfinetune": cvfinetune.__version__,
+        "chainer": chainer.__version__,
+        "python": platform.python_version(),
+        "platform": platform.platform(),
+        "backend": kernels.describe_backend(device.xp),
+        device.xp.__name__: device.xp.__version__,
+    }
+    return found | {name: metadata.version(name) for name in ("numpy", "pillow")}

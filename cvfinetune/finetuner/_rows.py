@@ -1,0 +1,84 @@
+"""Which row of the head stands for which class."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from cvfinetune._seeding import globals_restored
+from cvfinetune.data import Annotations
+from cvfinetune.errors import UserError, first_few
+from cvfinetune.models import Model
+from cvfinetune.models._loss import check_label
+
+_logger = logging.getLogger(__name__)
+
+
+def rows_in_loaded_head(model: Model, annotations: Annotations, label_shift: int) -> list[int]:
+    """For the built-in dataset: the row of each class."""
+    names, stored = annotations.class_names, model.class_names
+    if stored is not None:
+        if unknown := [name for name in names if name not in stored]:
+            raise _other_classes(f"has no row for {first_few(unknown)}")
+        return [stored.index(name) for name in names]
+    shift = model.n_classes - annotations.n_classes
+    if shift not in (0, label_shift):
+        raise _other_classes(f"has {model.n_classes} rows for {annotations.n_classes} classes")
+    _logger.info("The weights name no classes. Taking row n + %d for class n.", shift)
+    return [index + shift for index in range(len(names))]
+
+
+def observed_rows(dataset: Any, annotations: Annotations, n_rows: int) -> dict[int, int]:
+    """The label that a user's Dataset really returns for each class: it may add a shift, or not.
+
+    Empty if its labels do not follow the annotations' classes one to one.
+    """
+    uuids = getattr(dataset, "uuids", annotations.train_uuids)
+    if len(uuids) != len(dataset):
+        return {}
+    first_index: dict[int, int] = {}
+    for index, uuid in enumerate(uuids):
+        first_index.setdefault(annotations.label(uuid), index)
+    rows = {}
+    with globals_restored():
+        for label, index in sorted(first_index.items()):
+            example = dataset[index]
+            row = np.asarray(example[-1] if isinstance(example, tuple | list) else None)
+            if row.shape or row.dtype.kind not in "iu":
+                return {}
+            check_label(int(row), n_rows)
+            rows[label] = int(row)
+    return rows if len(set(rows.values())) == len(rows) else {}
+
+
+def name_rows(model: Model, annotations: Annotations, rows: dict[int, int]) -> None:
+    """Store the classes' names with the head. One that has names already must agree."""
+    if not rows:
+        _logger.warning("The Dataset's labels match no classes, so no names are saved for them.")
+        return
+    names = {row: annotations.class_names[label] for label, row in rows.items()}
+    if model.class_names is None:
+        model.class_names = [names.get(row) for row in range(model.n_classes)]
+    for row, name in names.items():
+        if model.class_names[row] != name:
+            raise _other_classes(
+                f"has {model.class_names[row]!r} in row {row}, where the Dataset puts {name!r}"
+            )
+
+
+def balanced_weights(annotations: Annotations, names: Sequence[str | None] | None) -> list[float]:
+    """For each row, images / (classes x the images of its class)."""
+    if names is None:
+        raise UserError("--class_weights needs a Dataset whose labels follow the classes.")
+    uuids = annotations.train_uuids
+    counts = Counter[str | None](annotations.class_names[annotations.label(uuid)] for uuid in uuids)
+    return [len(uuids) / len(counts) / counts[name] if name in counts else 1.0 for name in names]
+
+
+def _other_classes(problem: str) -> UserError:
+    return UserError(
+        f"The loaded head {problem}. Check the data and --label_shift, or take a fresh head with "
+        "--weights."
+    )

@@ -1,0 +1,57 @@
+"""Weight decay that spares biases and normalisation."""
+
+import chainer
+
+from cvfinetune.errors import UserError
+from cvfinetune.optimizer_hooks._optimizer import checked_amount, is_trained, rate_name
+
+
+class GroupedWeightDecay:
+    """Decays every trained parameter but biases and those of normalisation layers.
+
+    Under `AdamW` a weight shrinks by its own learning rate times `rate`, as in PyTorch. Under other
+    optimizers `rate` times the weight is added to the gradient. `decoupled` overrides that choice.
+    """
+
+    name = "GroupedWeightDecay"
+    timing = "pre"
+    call_for_each_param = False
+
+    def __init__(self, rate: float, decay_all: bool = False, decoupled: bool | None = None) -> None:
+        self.rate = checked_amount("The weight decay", rate)
+        self.decay_all = decay_all
+        self.decoupled = decoupled
+
+    def rate_of(self, param: chainer.Parameter) -> float:
+        spared = param.name in ("b", "bias", "gamma", "beta") and not self.decay_all
+        return 0.0 if spared else self.rate
+
+    def __call__(self, optimizer: chainer.Optimizer) -> None:
+        if getattr(optimizer.hyperparam, "weight_decay_rate", 0):
+            raise UserError(
+                "GroupedWeightDecay and the optimizer's weight_decay_rate would both decay the "
+                "weights. Leave weight_decay_rate at 0."
+            )
+        decoupled = self.decoupled
+        if decoupled is None:
+            decoupled = isinstance(optimizer, chainer.optimizers.AdamW)
+        scaled_by = rate_name(optimizer) if decoupled else None
+        for param in optimizer.target.params():
+            if is_trained(param) and (rate := self.rate_of(param)):
+                hooks = param.update_rule._hookable._pre_update_hooks
+                hooks.setdefault(id(self), _PendingDecay()).due = rate, scaled_by
+
+
+class _PendingDecay:
+    """A hook of one update rule. It runs after all the optimizer's hooks and after unscaling, so
+    the gradient is clipped and the rate is final, whatever the order of those hooks.
+    """
+
+    due: tuple[float, str | None] = (0.0, None)
+
+    def __call__(self, rule: chainer.UpdateRule, param: chainer.Variable) -> None:
+        (rate, scaled_by), self.due = self.due, (0.0, None)
+        if rate and scaled_by:
+            param.array *= 1 - rate * float(getattr(rule.hyperparam, scaled_by))
+        elif rate:
+            param.grad += rate * param.array

@@ -1,0 +1,82 @@
+"""An exponential moving average of the weights."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import chainer
+import numpy as np
+
+from cvfinetune.optimizer_hooks._optimizer import checked_amount, hooks_of
+
+
+class EMA:
+    """Averages parameters and BatchNorm statistics after each update.
+
+    Update t uses the decay min(decay, t / (t + 9)), so that a short run's average does not stay
+    near the starting weights.
+    """
+
+    name = "EMA"
+    timing = "post"
+    call_for_each_param = False
+
+    def __init__(self, decay: float = 0.999) -> None:
+        self.decay = checked_amount("The decay of EMA", decay, most=1)
+        self._averages: dict[str, Any] = {}
+
+    def __call__(self, optimizer: chainer.Optimizer) -> None:
+        share = 1 - min(self.decay, optimizer.t / (optimizer.t + 9))
+        for path, holder, name in _float_tensors(optimizer.target):
+            current = getattr(holder, name)
+            if path not in self._averages:
+                self._averages[path] = current.copy()
+            # In this form a frozen tensor's average is the tensor, to the bit.
+            average = self._averages[path] = _beside(current, self._averages[path])
+            change = current - average
+            change *= share
+            average += change
+
+    @contextlib.contextmanager
+    def applied(self, link: chainer.Link) -> Iterator[None]:
+        """Put the averages into the optimizer's target for the time of the block."""
+        tensors = [entry for entry in _float_tensors(link) if entry[0] in self._averages]
+        trained = [getattr(holder, name) for _, holder, name in tensors]
+        try:
+            for (path, holder, name), array in zip(tensors, trained, strict=True):
+                setattr(holder, name, _beside(array, self._averages[path]))
+            yield
+        finally:
+            for (_, holder, name), array in zip(tensors, trained, strict=True):
+                setattr(holder, name, array)
+
+    def serialize(self, serializer: chainer.AbstractSerializer) -> None:
+        paths = str(serializer("paths", "\n".join(self._averages))).splitlines()
+        averages = serializer["averages"]
+        self._averages = {path: averages(path, self._averages.get(path)) for path in paths}
+
+
+@contextlib.contextmanager
+def averaged_weights(optimizer: chainer.Optimizer) -> Iterator[None]:
+    """The weights that are validated and saved: the average, if the optimizer keeps one."""
+    with contextlib.ExitStack() as stack:
+        for ema in hooks_of(optimizer, EMA)[:1]:
+            stack.enter_context(ema.applied(optimizer.target))
+        yield
+
+
+def _float_tensors(target: chainer.Link) -> Iterator[tuple[str, Any, str]]:
+    """Each tensor's path, and the object and attribute that hold its array."""
+    for path, param in target.namedparams(include_uninit=False):
+        yield path, param, "array"
+    for path, link in target.namedlinks():
+        for name in ("avg_mean", "avg_var"):
+            if name in link._persistent and getattr(link, name) is not None:
+                yield f"{path.rstrip('/')}/{name}", link, name
+
+
+def _beside(array: Any, other: Any) -> Any:
+    """`other` on the device of `array`: a checkpoint's arrays arrive on the host."""
+    if isinstance(array, np.ndarray):
+        return other
+    return chainer.backend.get_device_from_array(array).send(other)

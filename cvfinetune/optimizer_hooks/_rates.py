@@ -1,0 +1,155 @@
+"""The one place that works out a parameter's rate.
+
+It is (its group's schedule, or else the optimizer's value) x keyword factor x layer factor.
+Each hook only states its share; whichever runs last combines them all.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+
+import chainer
+
+from cvfinetune.errors import UserError
+from cvfinetune.models._base import models_in
+from cvfinetune.models._keywords import first_matches
+from cvfinetune.optimizer_hooks._optimizer import base_rate, checked_amount, hooks_of, rate_name
+
+
+@dataclass(frozen=True)
+class Share:
+    """What one hook has to say about one parameter."""
+
+    label: str = ""
+    factor: float = 1.0
+    schedule: Callable[[int], float] | None = None
+
+
+@dataclass
+class RateGroup:
+    name: str
+    factor: float
+    schedule: Callable[[int], float] | None
+    params: dict[str, chainer.Parameter]
+
+    def rate(self, optimizer: chainer.Optimizer, step: int) -> float:
+        return float(self.schedule(step) if self.schedule else base_rate(optimizer)) * self.factor
+
+
+class _RateHook:
+    timing = "pre"
+    call_for_each_param = False
+    _known: tuple[object, list[RateGroup]] = (None, [])
+
+    def shares(self, link: chainer.Link) -> Mapping[str, Share]:
+        """By path."""
+        raise NotImplementedError
+
+    def __call__(self, optimizer: chainer.Optimizer) -> None:
+        if self is not hooks_of(optimizer, _RateHook)[-1]:
+            return
+        name = rate_name(optimizer)
+        for group in rate_groups(optimizer):
+            rate = group.rate(optimizer, optimizer.t)
+            for param in group.params.values():
+                setattr(param.update_rule.hyperparam, name, rate)
+
+
+class FinetuneLR(_RateHook):
+    """Multiplies the rate of each parameter whose path contains a keyword. The first match wins.
+
+    `finetune_keywords` share `finetune_factor`, or map each keyword to its own. All other
+    parameters get `default`.
+    """
+
+    name = "FinetuneLR"
+
+    def __init__(
+        self,
+        finetune_keywords: str | Iterable[str] | Mapping[str, float],
+        finetune_factor: float = 0.1,
+        default: float = 1.0,
+    ) -> None:
+        if isinstance(finetune_keywords, str):
+            finetune_keywords = [finetune_keywords]
+        if not isinstance(finetune_keywords, Mapping):
+            finetune_keywords = dict.fromkeys(finetune_keywords, finetune_factor)
+        self._default = checked_amount("The default factor", default)
+        self._factors = {
+            keyword: checked_amount(f"The factor of {keyword!r}", factor)
+            for keyword, factor in finetune_keywords.items()
+        }
+
+    def shares(self, link: chainer.Link) -> Mapping[str, Share]:
+        by_keyword = {
+            keyword: Share("+".join(k for k, f in self._factors.items() if f == factor), factor)
+            for keyword, factor in self._factors.items()
+        }
+        rest = {path: Share(factor=self._default) for path, _ in link.namedparams()}
+        return rest | {path: by_keyword[k] for path, k in first_matches(link, by_keyword).items()}
+
+
+class LayerDecay(_RateHook):
+    """Gives each stage of a model `factor` times the rate of the stage above it."""
+
+    name = "LayerDecay"
+
+    def __init__(self, factor: float) -> None:
+        self._factor = checked_amount("The layer decay", factor, most=1)
+
+    def shares(self, link: chainer.Link) -> Mapping[str, Share]:
+        if not (models := models_in(link)):
+            raise UserError("LayerDecay needs stages, which only a cvfinetune.models.Model has.")
+        shares = {}
+        for root, model in models:
+            stages = [stage for stage in model.stages() if stage.links]
+            for depth, stage in enumerate(reversed(stages)):
+                inside = tuple(f"{root}{name}/" for name in stage.links)
+                paths = (path for path, _ in link.namedparams() if f"{path}/".startswith(inside))
+                shares |= dict.fromkeys(paths, Share(stage.name, self._factor**depth))
+        return shares
+
+
+class GroupSchedules(_RateHook):
+    """Gives the parameters that match a keyword its schedule in place of the optimizer's rate."""
+
+    name = "GroupSchedules"
+
+    def __init__(self, schedules: Mapping[str, Callable[[int], float]]) -> None:
+        for keyword, schedule in schedules.items():
+            if not callable(schedule):
+                raise UserError(f"The schedule of {keyword!r} is no function: {schedule!r}.")
+        self._shares = {k: Share(k, schedule=schedule) for k, schedule in schedules.items()}
+
+    def shares(self, link: chainer.Link) -> Mapping[str, Share]:
+        return {path: self._shares[k] for path, k in first_matches(link, self._shares).items()}
+
+
+def rate_groups(optimizer: chainer.Optimizer) -> list[RateGroup]:
+    """The parameters, divided as the optimizer's rate hooks divide them."""
+    hooks = hooks_of(optimizer, _RateHook)
+    if not hooks:
+        return _divide(optimizer.target, [])
+    key = (hooks, [id(param) for param in optimizer.target.params()])
+    if hooks[-1]._known[0] != key:
+        hooks[-1]._known = key, _divide(optimizer.target, hooks)
+    return hooks[-1]._known[1]
+
+
+def _divide(link: chainer.Link, hooks: list[_RateHook]) -> list[RateGroup]:
+    # Sorted, so that not even the rounding of a product depends on the order of the hooks.
+    opinions = [hook.shares(link) for hook in sorted(hooks, key=lambda h: type(h).__name__)]
+    groups: dict[str, RateGroup] = {}
+    for path, param in link.namedparams():
+        shares = [opinion[path] for opinion in opinions if path in opinion]
+        scheduled = [share for share in shares if share.schedule]
+        if len(scheduled) > 1:
+            labels = " and ".join(repr(share.label) for share in scheduled)
+            raise UserError(f"Two schedules, those of {labels}, both set the rate of {path[1:]}.")
+        name = "/".join(dict.fromkeys(s.label for s in shares if s.label)) or "default"
+        factor = math.prod(share.factor for share in shares)
+        schedule = scheduled[0].schedule if scheduled else None
+        while name in groups and (groups[name].factor, groups[name].schedule) != (factor, schedule):
+            name += "'"
+        groups.setdefault(name, RateGroup(name, factor, schedule, {})).params[path] = param
+    return list(groups.values())

@@ -1,0 +1,51 @@
+"""Reported values, averaged over images and not over batches."""
+
+import contextlib
+import json
+from collections.abc import Iterator, Mapping
+from numbers import Real
+from typing import Any
+
+import chainer
+
+from cvfinetune._ranks import Ranks
+
+
+class Means:
+    """Running means, in float64, of the scalars in observations.
+
+    A value that is added once, or always the same, comes out unrounded.
+    """
+
+    def __init__(self) -> None:
+        self._means: dict[str, tuple[float, float]] = {}  # the mean, and its weight
+
+    def add(self, observation: Mapping[str, Any], images: int) -> None:
+        for name, reported in observation.items():
+            # As in Chainer's summaries, a pair is a value with its own weight.
+            is_pair = isinstance(reported, tuple) and len(reported) == 2
+            value, weight = map(chainer.as_array, reported if is_pair else (reported, images))
+            if (isinstance(value, Real) or getattr(value, "ndim", None) == 0) and weight:
+                mean, total = self._means.get(name, (0.0, 0.0))
+                total += float(weight)
+                self._means[name] = mean + (float(value) - mean) * (float(weight) / total), total
+
+    def result(self, ranks: Ranks | None = None) -> dict[str, float]:
+        """The means, over all `ranks` if those are given."""
+        joint = Means()
+        for means in ranks.gather(self._means) if ranks else [self._means]:
+            joint.add(means, 1)
+        return {name: mean for name, (mean, _) in joint._means.items()}
+
+    def serialize(self, serializer: chainer.AbstractSerializer) -> None:
+        stored = json.loads(serializer("means", json.dumps(self._means)))
+        self._means = {name: (mean, weight) for name, (mean, weight) in stored.items()}
+
+
+@contextlib.contextmanager
+def observed() -> Iterator[dict[str, Any]]:
+    """Collect what is reported inside the block, apart from the trainer's observation."""
+    observation: dict[str, Any] = {}
+    reporters = chainer.reporter._get_reporters()
+    with reporters[-1].scope(observation) if reporters else contextlib.nullcontext():
+        yield observation

@@ -1,0 +1,66 @@
+"""Options that contradict each other, or of which one would be ignored."""
+
+from typing import Any
+
+from cvfinetune.errors import UserError
+
+# For each schedule, its flags and the arguments that they become.
+SCHEDULE_FLAGS = {
+    "step": {"lr_shift": "step_sizes", "lr_decrease_rate": "decay", "lr_target": "floor"},
+    "cosine": {"cosine_schedule": "cycles", "lr_target": "min_lr"},
+    "tri_stage": {name: name for name in ("phase_ratio", "init_lr_scale", "final_lr_scale")},
+    "annealing": {name: name for name in ("warmup_iter", "decay_style", "min_lr")},
+    "one_cycle": {name: name for name in ("pct_start", "div", "divfinal")}
+    | {"cycle_shape": "shape"},
+}
+_IGNORED_BY_OPTIMIZER = {
+    "sgd": ("eps",),
+    "rmsprop": ("momentum", "nesterov"),
+    "adam": ("nesterov",),
+    "adamw": ("nesterov",),
+}
+JITTERS = ("brightness_jitter", "contrast_jitter", "saturation_jitter")
+
+
+def check_combinations(options: Any) -> None:
+    def refuse_unused(reason: str, *names: str) -> None:
+        for name in options.changed(*names):
+            raise UserError(f"--{name} has no effect {reason}.")
+
+    sources = options.changed("load", "weights", "load_parts", "from_scratch", "pretrained_on")
+    if len(sources) > 1 and sources[1:] != ["pretrained_on"]:
+        raise UserError(f"--{sources[0]} and --{sources[1]} both say where to start. Give one.")
+    if options.warm_up and options.only_head:
+        raise UserError("--warm_up ends by training all layers, --only_head never does. Give one.")
+    if options.update_size and options.update_size % options.batch_size:
+        raise UserError(
+            f"--update_size ({options.update_size}) must be a multiple of --batch_size "
+            f"({options.batch_size})."
+        )
+    for name in ("finetune_keywords", "unfreeze", "load_parts"):
+        keywords = [pair.partition("=")[0] for pair in getattr(options, name)]
+        if twice := [keyword for keyword in keywords if keywords.count(keyword) > 1]:
+            raise UserError(f"--{name} names {twice[0]!r} twice.")
+
+    refuse_unused(f"with -opt {options.optimizer}", *_IGNORED_BY_OPTIMIZER[options.optimizer])
+    if all("=" in keyword for keyword in options.finetune_keywords):
+        refuse_unused("without a plain keyword in --finetune_keywords", "finetune_factor")
+    if options.resume is None:
+        refuse_unused("without --resume", "resume_options")
+
+    chosen = schedule_kind(options)
+    unused = {name for flags in SCHEDULE_FLAGS.values() for name in flags}
+    unused -= SCHEDULE_FLAGS.get(chosen, {}).keys()
+    if options.cosine_schedule <= 0:
+        unused.discard("cosine_schedule")
+    reason = "--cosine_schedule" if chosen == "cosine" else f"--schedule {options.schedule}"
+    refuse_unused(f"with {reason}", *sorted(unused))
+
+
+def schedule_kind(options: Any) -> str:
+    """The key into SCHEDULE_FLAGS. A schedule given as a mapping has no flags."""
+    if not isinstance(options.schedule, str):
+        return ""
+    if options.schedule == "step" and options.cosine_schedule > 0:
+        return "cosine"
+    return options.schedule

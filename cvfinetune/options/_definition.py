@@ -1,0 +1,211 @@
+"""Every option of a run."""
+
+# ruff: noqa: RUF009 (each of these calls returns a dataclasses.field)
+
+import dataclasses
+from typing import Any, Self
+
+from cvfinetune.errors import UserError
+from cvfinetune.options import _values as v
+from cvfinetune.options._combinations import check_combinations
+from cvfinetune.options._flag import Effect, Flag, Group
+
+_data = Group("data")
+_model = Group("model")
+_start = Group("starting weights", Effect.START)
+_machine = Group("machine", Effect.NONE)
+_training = Group("training")
+_groups = Group("parameter groups and freezing")
+_schedule = Group("schedule")
+_augment = Group("augmentation")
+_evaluation = Group("evaluation")
+_output = Group("output and checkpoints", Effect.NONE)
+
+_FACTOR = v.Pair("KEYWORD or KEYWORD=FACTOR", v.AMOUNT, optional=True)
+_EPOCH = v.Pair("KEYWORD=EPOCH", v.COUNT)
+_PART = v.Pair("KEYWORD=PATH", v.path)
+_AUGMENTATIONS = ("random_crop", "random_flip", "random_rotation", "center_crop", "color_jitter")
+_LEVELS = v.OneOf(("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"))
+
+
+# fmt: off
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    """A run's options, checked. Each field is the flag of the same name."""
+
+    # Resuming compares what data.yml leads to, so that a run and its data may move.
+    data: str = _data(None, v.path, "the data.yml", positional=True, effect=Effect.NONE)
+    dataset: str = _data(None, v.text, "a key of its DATASETS", positional=True, effect=Effect.NONE)
+    parts: str = _data("GLOBAL", v.text, "a key of its PART_TYPES", positional=True)
+    label_shift: int = _data(1, v.COUNT, "extra rows of the head, for a script's own Dataset")
+    skip_bad_images: bool = _data.switch("leave out unreadable images", effect=Effect.NONE)
+
+    model_type: str = _model(None, v.text, "such as cvmodelz.ResNet50", short="-mt")
+    input_size: int | str = _model(
+        "infer", v.size, "image side: a number, infer (the weights' own) or infer_big (448)")
+
+    pretrained_on: str = _start(
+        "imagenet", v.text, "which of the model's weights in data.yml", short="-pt")
+    load: str | None = _start(None, v.path, "weights, checkpoint or run; keeps its head")
+    weights: str | None = _start(None, v.path, "the same, with a fresh head")
+    load_parts: list[str] = _start(
+        [], _PART, "each part from another run or checkpoint", many="+", metavar="K=PATH")
+    from_scratch: bool = _start.switch("start from random weights")
+
+    gpu: list[int] = _machine(
+        [-1], v.Number(int, -1), "GPU ids, one for each MPI rank on a machine; -1 is the CPU",
+        short="-g", many="+", metavar="ID")
+    n_jobs: int = _machine(0, v.COUNT, "loader processes; 0 loads inline", short="-j")
+    backend: str = _machine(
+        "auto", v.OneOf(("auto", "chainer", "onednn", "cudnn")), "what computes the layers")
+    precision: str = _machine(
+        "fp32", v.OneOf(("fp32", "tf32", "mixed")), "arithmetic", effect=Effect.RESULT)
+    deterministic: bool = _machine.switch("only GPU algorithms that repeat to the bit")
+    mpi: bool = _machine.switch("use MPI even if no launcher is seen", effect=Effect.INVOCATION)
+
+    epochs: int = _training(30, v.POSITIVE_COUNT, "length", short="-e", effect=Effect.NONE)
+    batch_size: int = _training(32, v.POSITIVE_COUNT, "images per pass and rank", short="-b")
+    update_size: int | None = _training(
+        None, v.POSITIVE_COUNT, "images per update and rank, a multiple of the batch size")
+    seed: int | None = _training(
+        None, v.Number(int, most=2**63 - 1), "drawn and recorded if absent", effect=Effect.START)
+    optimizer: str = _training(
+        "sgd", v.OneOf(("sgd", "rmsprop", "adam", "adamw")), "update rule", short="-opt")
+    learning_rate: float = _training(0.01, v.AMOUNT, "the peak rate", short="-lr")
+    momentum: float = _training(0.9, v.Number(most=0.9999), "for sgd; Adam's beta1")
+    nesterov: bool = _training.switch("Nesterov momentum, for sgd")
+    eps: float | None = _training(None, v.POSITIVE, "1e-8 for adamw; 1e-2 for adam and rmsprop")
+    decay: float = _training(5e-4, v.AMOUNT, "weight decay")
+    decay_all: bool = _training.switch("also decay biases and normalisation")
+    grad_clip: float | None = _training(None, v.POSITIVE, "limit of the gradients' global norm")
+    label_smoothing: float = _training(0.0, v.SHARE, "share of a uniform target")
+    class_weights: str | None = _training(None, v.OneOf(("balanced",)), "weigh rare classes up")
+    ema: float | None = _training(
+        None, v.Number(most=1, strict=True), "validate and save a moving average of the weights",
+        bare=0.999, metavar="DECAY")
+
+    finetune_keywords: list[str] = _groups(
+        [], _FACTOR, "scale the rate of paths that contain K", many="+", metavar="K[=FACTOR]")
+    finetune_factor: float = _groups(0.1, v.AMOUNT, "for keywords without a factor of their own")
+    layer_decay: float = _groups(1.0, v.SHARE, "each stage's rate over that of the one above")
+    group_schedules: dict[str, Any] | None = _groups(
+        None, v.mapping, "keyword to schedule, best given in --config", metavar="YAML")
+    only_head: bool = _groups.switch("train the head alone")
+    warm_up: int | None = _groups(None, v.COUNT, "epochs that train the head alone")
+    freeze: list[str] = _groups([], v.text, "paths that stay as they are", many="+", metavar="K")
+    unfreeze: list[str] = _groups(
+        [], _EPOCH, "frozen until EPOCH epochs are done", many="+", metavar="K=EPOCH")
+
+    schedule: str | dict[str, Any] = _schedule(
+        "step", v.name_or_mapping,
+        "step, tri_stage, annealing, one_cycle, constant, a registered name, or a YAML mapping")
+    lr_shift: int = _schedule(10, v.POSITIVE_COUNT, "step: epochs between drops", short="-lrs")
+    lr_decrease_rate: float = _schedule(0.1, v.SHARE, "step: factor of a drop", short="-lrd")
+    lr_target: float = _schedule(1e-5, v.AMOUNT, "step and cosine: the floor", short="-lrt")
+    cosine_schedule: int = _schedule(
+        -1, v.Number(int, -1, 30), "cosine cycles, the first of --epochs, each next twice as long")
+    phase_ratio: list[float] = _schedule(
+        [0.1, 0.4, 0.5], v.phase_shares, "tri_stage: rise, hold, fall", many="+", metavar="SHARE")
+    init_lr_scale: float = _schedule(0.01, v.AMOUNT, "tri_stage: first rate over the peak")
+    final_lr_scale: float = _schedule(0.01, v.POSITIVE, "tri_stage: last rate over the peak")
+    warmup_iter: int | None = _schedule(
+        None, v.COUNT, "annealing: updates of the rise; a tenth of all if absent")
+    decay_style: str = _schedule(
+        "cosine", v.OneOf(("linear", "cosine", "exponential", "constant")), "annealing: the fall")
+    min_lr: float = _schedule(0.0, v.AMOUNT, "annealing: the floor")
+    pct_start: float = _schedule(0.25, v.SHARE, "one_cycle: share of the rise")
+    div: float = _schedule(25.0, v.POSITIVE, "one_cycle: peak over first rate")
+    divfinal: float = _schedule(1e5, v.POSITIVE, "one_cycle: peak over last rate")
+    cycle_shape: str = _schedule("sine", v.OneOf(("sine", "cosine")), "one_cycle: the curve")
+
+    augmentations: list[str] = _augment(
+        ["random_crop", "random_flip", "color_jitter"], v.OneOf(_AUGMENTATIONS),
+        f"any of {', '.join(_AUGMENTATIONS)}", many="*", metavar="NAME")
+    brightness_jitter: float = _augment(0.3, v.SHARE, "strength in color_jitter")
+    contrast_jitter: float = _augment(0.3, v.SHARE, "strength in color_jitter")
+    saturation_jitter: float = _augment(0.3, v.SHARE, "strength in color_jitter")
+    mixup: float | None = _augment(None, v.AMOUNT, "blend images", bare=0.2, metavar="ALPHA")
+    cutmix: float | None = _augment(None, v.AMOUNT, "swap patches", bare=1.0, metavar="ALPHA")
+
+    center_crop_on_val: bool = _evaluation.switch("crop the centre, also for weights that squash")
+    only_eval: bool = _evaluation.switch("validate and stop", effect=Effect.NONE)
+    init_eval: bool = _evaluation.switch("validate before training too", effect=Effect.NONE)
+    monitor: str = _evaluation(
+        "val/main/accuracy", v.text, "what picks clf_best.npz and stops early", metavar="KEY")
+    early_stopping: int | None = _evaluation(
+        None, v.POSITIVE_COUNT, "stop after so many epochs without a gain", bare=3,
+        metavar="EPOCHS")
+
+    output: str = _output(v.DefaultOutput(".out"), v.path, "the run's folder", short="-o")
+    overwrite: bool = _output.switch("replace a run in that folder", effect=Effect.INVOCATION)
+    resume: str | None = _output(
+        None, v.path, "go on from a run or checkpoint; alone, from the output folder; "
+        "auto also starts afresh", bare="", metavar="PATH", effect=Effect.INVOCATION)
+    resume_options: str | None = _output(
+        None, v.OneOf(("saved", "given")), "which side wins where the options differ",
+        effect=Effect.INVOCATION)
+    save_n_epochs: int = _output(10, v.POSITIVE_COUNT, "keep a checkpoint every so many epochs")
+    min_save_epoch: int = _output(0, v.COUNT, "but none before this epoch")
+    keep_last: int | None = _output(None, v.COUNT, "limit of those that are kept")
+    save_minutes: float = _output(15.0, v.AMOUNT, "also save inside an epoch; 0 never does")
+    no_snapshot: bool = _output.switch("no periodic checkpoints or weights")
+    no_progress: bool = _output.switch("no progress bar")
+    logfile: str = _output("", v.text, "a file that gets the messages too")
+    loglevel: str = _output("INFO", lambda level: _LEVELS(str(level).upper()), "verbosity")
+    debug: bool = _output.switch("tracebacks, debug messages and Chainer's NaN checks")
+
+    def __post_init__(self) -> None:
+        for name, flag in FLAGS.items():
+            value, label = getattr(self, name), name if flag.positional else f"--{name}"
+            if value is None and name in REQUIRED:
+                raise UserError(f"{label} is required.")
+            if value is None:
+                value = default_of(name)
+            try:
+                if value is not None and not (isinstance(value, str) and value == flag.bare):
+                    value = flag.value_of(value)
+            except ValueError as error:
+                raise UserError(f"{label}: {error}") from None
+            object.__setattr__(self, name, value)
+        check_combinations(self)
+
+    @classmethod
+    def of(cls, opts: Any) -> Self:
+        """The options in a parser's result. What it lacks has its default."""
+        return cls(**{name: value for name, value in vars(opts).items() if name in FLAGS})
+
+    def changed(self, *names: str) -> list[str]:
+        """Those of the named options that are not at their default."""
+        return [name for name in names if getattr(self, name) != default_of(name)]
+
+    @property
+    def total_epochs(self) -> int:
+        if self.cosine_schedule <= 0:
+            return self.epochs
+        return self.epochs * (2**self.cosine_schedule - 1) + (self.warm_up or 0)
+
+    @property
+    def keyword_factors(self) -> dict[str, float]:
+        pairs = map(_FACTOR.split, self.finetune_keywords)
+        return {k: self.finetune_factor if factor is None else factor for k, factor in pairs}
+
+    @property
+    def unfreeze_epochs(self) -> dict[str, int]:
+        return dict(map(_EPOCH.split, self.unfreeze))
+
+    @property
+    def part_paths(self) -> dict[str, str]:
+        return dict(map(_PART.split, self.load_parts))
+
+
+# fmt: on
+_FIELDS = {field.name: field for field in dataclasses.fields(Options)}
+FLAGS: dict[str, Flag] = {name: field.metadata["flag"] for name, field in _FIELDS.items()}
+REQUIRED = ("data", "dataset", "model_type")
+
+
+def default_of(name: str) -> Any:
+    field = _FIELDS[name]
+    return (
+        field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+    )

@@ -1,0 +1,24 @@
+"""Extensions for any `chainer.training.Trainer`."""
+
+from cvfinetune.training.extensions._early_stopping import EarlyStopping
+from cvfinetune.training.extensions._freeze import Freeze
+from cvfinetune.training.extensions._rate_report import RateReport
+from cvfinetune.training.extensions._scheduler import (
+    AnnealingShift,
+    GroupedAnnealingShift,
+    Scheduler,
+    TriStageShift,
+)
+from cvfinetune.training.extensions._snapshot import EXIT_INTERRUPTED, IntervalSnapshot
+
+__all__ = [
+    "EXIT_INTERRUPTED",
+    "AnnealingShift",
+    "EarlyStopping",
+    "Freeze",
+    "GroupedAnnealingShift",
+    "IntervalSnapshot",
+    "RateReport",
+    "Scheduler",
+    "TriStageShift",
+]

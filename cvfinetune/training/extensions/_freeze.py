@@ -1,0 +1,66 @@
+"""Freezing, as a function of the epoch."""
+
+import math
+from collections.abc import Iterable, Mapping
+
+import chainer
+import chainer.links as L
+from chainer.training import Trainer
+
+from cvfinetune import kernels
+from cvfinetune.errors import UserError
+from cvfinetune.models._keywords import first_matches, select
+
+
+class Freeze(chainer.training.Extension):
+    """Keeps tensors bit-identical, BatchNorm statistics included, and spares their gradients.
+
+    What matches `keywords` stays frozen. What matches a keyword of `unfreeze` is trained once that
+    many epochs are done, even if it matches `keywords` too. `warm_up` epochs train the head alone.
+    """
+
+    def __init__(
+        self,
+        keywords: str | Iterable[str] = (),
+        unfreeze: Mapping[str, int] | None = None,
+        warm_up: int = 0,
+    ) -> None:
+        self._keywords = [keywords] if isinstance(keywords, str) else list(keywords)
+        self._unfreeze = dict(unfreeze or {})
+        self._warm_up = warm_up
+        self._until: dict[str, float] = {}
+        self._epoch = -1
+
+    def initialize(self, trainer: Trainer) -> None:
+        link = trainer.updater.get_optimizer("main").target
+        self._until = dict.fromkeys(first_matches(link, self._keywords), math.inf)
+        for path, keyword in first_matches(link, self._unfreeze).items():
+            self._until[path] = self._unfreeze[keyword]
+        if self._warm_up:
+            for path in {path for path, _ in link.namedparams()} - select(link, "head"):
+                self._until[path] = max(self._until.get(path, 0), self._warm_up)
+        if all(self._until.get(path, 0) > 0 for path, _ in link.namedparams()):
+            raise UserError(
+                "All parameters are frozen (--freeze, --unfreeze), so none would train."
+            )
+        self._epoch = -1
+        self(trainer)
+
+    def __call__(self, trainer: Trainer) -> None:
+        if self._epoch == trainer.updater.epoch:
+            return
+        self._epoch = trainer.updater.epoch
+        link = trainer.updater.get_optimizer("main").target
+        frozen = {path: self._epoch < until for path, until in self._until.items()}
+        for path, param in link.namedparams():
+            if path in frozen:
+                param.update_rule.enabled = not frozen[path]
+                # Chainer ends the backward pass where no input needs a gradient.
+                param._requires_grad = param.node._requires_grad = not frozen[path]
+                param.cleargrad()
+        for path, norm in link.namedlinks():
+            if isinstance(norm, L.BatchNormalization):
+                names = norm._params or ["avg_mean"]
+                states = [frozen.get(f"{path.rstrip('/')}/{name}") for name in names]
+                if None not in states:
+                    kernels.freeze_statistics(norm, all(states))

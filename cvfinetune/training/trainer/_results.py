@@ -1,0 +1,83 @@
+"""Validation and weight files, both of which see the averaged weights of a run with EMA."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import chainer
+from chainer.training import Trainer
+
+from cvfinetune._ranks import world
+from cvfinetune._storage import Archive, RunFolder
+from cvfinetune.errors import UserError
+from cvfinetune.models._weights import save_weights
+from cvfinetune.optimizer_hooks._ema import averaged_weights
+from cvfinetune.optimizers._update import diverged
+from cvfinetune.training.extensions._best import Best
+
+
+def save(trainer: Trainer, path: Path, **meta: Any) -> None:
+    if world().is_first:
+        updater, optimizer = trainer.updater, trainer.updater.get_optimizer("main")
+        position = {"epoch": int(updater.epoch), "iteration": int(updater.iteration)}
+        with averaged_weights(optimizer):
+            save_weights(path, optimizer.target, **position, **meta)
+
+
+class Validation:
+    """Stands in for an evaluator among the trainer's extensions."""
+
+    def __init__(self, evaluator: Any) -> None:
+        self._evaluator = evaluator
+        evaluator.name = evaluator.name or evaluator.default_name
+
+    def __call__(self, trainer: Trainer) -> dict[str, float]:
+        with averaged_weights(trainer.updater.get_optimizer("main")):
+            result = self._evaluator(trainer)
+        metrics = {key: float(chainer.as_array(value)) for key, value in result.items()}
+        loss = metrics.get(f"{self._evaluator.name}/main/loss", 0)
+        if trainer.updater.iteration and not math.isfinite(loss):
+            raise diverged("The validation loss", loss, trainer.updater.iteration)
+        return metrics
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._evaluator, name)
+
+
+class EpochWeights(chainer.training.Extension):
+    """Present even when not enabled, so that its trigger's state is in every checkpoint."""
+
+    def __init__(self, enabled: bool) -> None:
+        self._enabled = enabled
+
+    def __call__(self, trainer: Trainer) -> None:
+        if self._enabled:
+            save(trainer, RunFolder(trainer.out).weights_after(trainer.updater.epoch))
+
+
+class BestWeights(chainer.training.Extension):
+    """Unless `monitor` is `required`, a classifier that lacks it is judged by its loss."""
+
+    def __init__(self, monitor: str, required: bool) -> None:
+        self._best = Best(monitor)
+        self._required = required
+
+    def __call__(self, trainer: Trainer) -> None:
+        if not self._required and self._best.key not in trainer.observation:
+            self._best.key = self._best.key.replace("accuracy", "loss")
+            if self._best.key not in trainer.observation:
+                return
+        if self._best.improved(trainer):
+            save(trainer, RunFolder(trainer.out).best)
+
+    def carry_over(self, source: RunFolder, target: RunFolder) -> None:
+        """For a run resumed into another folder: its best so far, if that file is still it."""
+        try:
+            best = Archive.read(source.best)
+        except UserError:
+            return
+        if best.meta.get("iteration") == self._best.iteration:
+            best.write(target.best)
+
+    def serialize(self, serializer: chainer.AbstractSerializer) -> None:
+        self._best.serialize(serializer)

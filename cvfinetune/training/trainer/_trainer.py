@@ -1,0 +1,220 @@
+"""Chainer's trainer, with the extensions that the options ask for."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import chainer
+from chainer.training.triggers import IntervalTrigger
+
+from cvfinetune._ranks import world
+from cvfinetune._storage import Archive, RunFolder, write_yaml
+from cvfinetune.errors import UserError
+from cvfinetune.optimizer_hooks import parameter_groups
+from cvfinetune.optimizer_hooks._optimizer import base_rate
+from cvfinetune.options import Options
+from cvfinetune.training import extensions
+from cvfinetune.training._checkpoint import resume_from
+from cvfinetune.training._clock import steps_per_epoch
+from cvfinetune.training.extensions._console import Progress, Table, show, show_groups
+from cvfinetune.training.extensions._log import Log
+from cvfinetune.training.extensions._plots import LogPlots
+from cvfinetune.training.extensions._scheduler import writers
+from cvfinetune.training.trainer._plan import Plan
+from cvfinetune.training.trainer._results import BestWeights, EpochWeights, Validation, save
+
+_logger = logging.getLogger(__name__)
+
+DEFAULT_INTERVALS = {
+    "print": (1, "epoch"),
+    "log": (1, "epoch"),
+    "eval": (1, "epoch"),
+    "snapshot": (10, "epoch"),
+}
+
+
+class Trainer(chainer.training.Trainer):
+    """Validates, logs, plots, schedules, freezes and saves as `opts` say.
+
+    A subclass adds extensions with `extend`. One that sets the rate replaces the default schedule.
+    `intervals` may change the triggers of "print", "log", "eval" and "snapshot" (weight files).
+    """
+
+    def __init__(
+        self,
+        opts: Any,
+        updater: chainer.training.Updater,
+        evaluator: Any = None,
+        intervals: Mapping[str, Any] = DEFAULT_INTERVALS,
+        **kwargs: Any,
+    ) -> None:
+        self.options = options = Options.of(opts)
+        super().__init__(updater, _After(options.total_epochs, "epoch"), options.output, **kwargs)
+        self.evaluator = evaluator
+        self.run_record: dict[str, Any] = {}  # goes into checkpoints
+        self.resume_command: str | None = None
+        self._resumed: tuple[Archive, Path] | None = None
+        self._prepared = False
+
+        intervals = {**DEFAULT_INTERVALS, **intervals}
+        if evaluator is not None:
+            self._add_validation(evaluator, intervals["eval"])
+        if options.changed("only_head", "freeze", "unfreeze") or options.warm_up:
+            frozen = ["backbone"] * options.only_head + options.freeze
+            self.extend(extensions.Freeze(frozen, options.unfreeze_epochs, options.warm_up or 0))
+        self._add_reports(opts, intervals)
+        self._add_snapshots(intervals["snapshot"])
+
+    @property
+    def optimizer(self) -> chainer.Optimizer:
+        return self.updater.get_optimizer("main")
+
+    @property
+    def clf(self) -> chainer.Link:
+        return self.optimizer.target
+
+    def eval_name(self, key: str) -> str:
+        """The name under which validation reports a key."""
+        return key if self.evaluator is None else f"{self.evaluator.name}/{key}"
+
+    def reportables(self, opts: Any) -> tuple[list[str], dict[str, list[str]]]:
+        """The keys that are printed, and those of each plot."""
+        plots = {n: [f"main/{n}", self.eval_name(f"main/{n}")] for n in ("accuracy", "loss")}
+        return ["epoch", *plots["accuracy"], *plots["loss"], "lr", "elapsed_time"], plots
+
+    def run(self, init_eval: bool = False) -> None:
+        """Train, or with --only_eval validate. `init_eval` validates before training too."""
+        self._prepare()
+        folder = RunFolder(self.out)
+        if self.options.only_eval:
+            self._write_evaluation(self._show_validation("Validation"))
+            return
+        if world().is_first:
+            show_groups(self.optimizer)
+            self._carry_over_best(folder)
+        if (init_eval or self.options.init_eval) and self.is_before_training:
+            self._show_validation("Before training")
+        try:
+            super().run(show_loop_exception_msg=False)
+        except Exception:
+            with contextlib.suppress(Exception):  # the first error is the one to tell
+                save(self, folder.exception)
+            raise
+        rows = self.get_extension("LogReport").log
+        prefix = self.eval_name("")
+        validations = ({k: v for k, v in row.items() if k.startswith(prefix)} for row in rows[::-1])
+        if self.evaluator is not None:
+            self._write_evaluation(next(filter(None, validations), {}))
+        # Last, because it is what marks a run as finished.
+        save(self, folder.final, stopped_early=self.updater.epoch < self.options.total_epochs)
+        _logger.info("The results are in %s", self.out)
+
+    def _prepare(self) -> None:
+        """All that can fail before the first step. It waits until every extension is added."""
+        if self._prepared:
+            return
+        options, per_epoch = self.options, steps_per_epoch(self)
+        plan = Plan(options.epochs, options.total_epochs, per_epoch)
+        if self._resumed and (record := self._resumed[0].meta["run"]):
+            meta = self._resumed[0].meta
+            plan = Plan(**record["plan"]).resized(
+                per_epoch, meta["epoch_detail"], meta["iteration"]
+            )
+        self.run_record["plan"] = dataclasses.asdict(plan)
+        self.extend(self._new_scheduler(plan))
+        if self._resumed:
+            resume_from(self, *self._resumed)
+            self._resumed[0].arrays.clear()
+        for entry in self._extensions.values():
+            if isinstance(entry.extension, extensions.Scheduler | extensions.Freeze):
+                entry.extension.initialize(self)
+        parameter_groups(self.optimizer)  # checks the keywords
+        if self._resumed:
+            self._announce_resume(plan)
+        self._prepared = True
+
+    def _new_scheduler(self, plan: Plan) -> extensions.Scheduler:
+        options = self.options
+        rates = {"lr": plan.rate_schedule(options)}
+        own = writers(self, self.optimizer, "lr")
+        if own and options.schedule == "step" and options.cosine_schedule <= 0:
+            _logger.info("%s sets the rate, in place of the step schedule and its flags.", own[0])
+            rates = {}
+        return extensions.Scheduler(rates, groups=plan.group_schedules(options))
+
+    def _add_validation(self, evaluator: Any, trigger: Any) -> None:
+        options = self.options
+        self._validation = Validation(evaluator)
+        self.extend(self._validation, trigger=trigger)
+        monitor = options.monitor if options.changed("monitor") else self.eval_name("main/accuracy")
+        self.extend(
+            BestWeights(monitor, required=bool(options.changed("monitor"))), trigger=trigger
+        )
+        if options.early_stopping:
+            self.extend(extensions.EarlyStopping(options.early_stopping, monitor), trigger=trigger)
+
+    def _add_reports(self, opts: Any, intervals: Mapping[str, Any]) -> None:
+        self.extend(extensions.RateReport(intervals["log"]))
+        self.extend(Log(intervals["log"]))
+        if world().is_first:
+            printed, plots = self.reportables(opts)
+            self.extend(Table(printed), trigger=intervals["print"])
+            self.extend(LogPlots(plots), trigger=intervals["log"])
+            if not self.options.no_progress:
+                self.extend(Progress())
+
+    def _add_snapshots(self, weights_trigger: Any) -> None:
+        options = self.options
+        self.extend(EpochWeights(enabled=not options.no_snapshot), trigger=weights_trigger)
+        snapshot = extensions.IntervalSnapshot(
+            options.save_n_epochs,
+            options.min_save_epoch,
+            save_minutes=options.save_minutes,
+            keep_last=options.keep_last,
+            periodic=not options.no_snapshot,
+        )
+        self.extend(snapshot)
+
+    def _show_validation(self, title: str) -> dict[str, float]:
+        if self.evaluator is None:
+            raise UserError("--only_eval and --init_eval need an evaluator.")
+        with self.reporter.scope({}):
+            metrics = self._validation(self)
+        if world().is_first:
+            show(f"{title}: " + ", ".join(f"{key} {value:.5g}" for key, value in metrics.items()))
+        return metrics
+
+    def _write_evaluation(self, metrics: dict[str, float]) -> None:
+        if world().is_first:
+            write_yaml(RunFolder(self.out).evaluation, metrics)
+
+    def _carry_over_best(self, folder: RunFolder) -> None:
+        if self._resumed and self.evaluator is not None:
+            source = RunFolder.around(self._resumed[1])
+            if not source.is_same(folder):
+                self.get_extension("BestWeights").carry_over(source, folder)
+
+    def _announce_resume(self, plan: Plan) -> None:
+        updater = self.updater
+        _logger.info("Resuming at step %d (epoch %.4g).", updater.iteration, updater.epoch_detail)
+        if plan.total_epochs != self.options.total_epochs:
+            _logger.info(
+                "Training ends after %d epochs, but the schedule keeps its saved length of %d. "
+                "The learning rate is now %g.",
+                self.options.total_epochs,
+                plan.total_epochs,
+                base_rate(self.optimizer),
+            )
+
+
+class _After(IntervalTrigger):
+    """Fires once the epochs are done, also in a run that is resumed at or past its end."""
+
+    def __call__(self, trainer: chainer.training.Trainer) -> bool:
+        return trainer.updater.epoch >= self.period
+
+    def serialize(self, serializer: chainer.AbstractSerializer) -> None:
+        pass
