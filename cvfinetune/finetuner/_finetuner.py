@@ -133,7 +133,7 @@ class Finetuner:
         """A training batch is one update's images: the optimizer splits it."""
         options, ranks = self.options, self._ranks
         size = (options.update_size if train else None) or options.batch_size
-        kwargs = {"repeat": train, "shuffle": train}
+        kwargs: dict[str, Any] = {"repeat": train, "shuffle": train}
         if issubclass(self.iterator_cls, Loader):
             kwargs |= {"seed": options.seed, "n_jobs": options.n_jobs}
             if train or issubclass(self.evaluator_cls, Evaluator):  # others can't add ranks up
@@ -229,7 +229,7 @@ class Finetuner:
         size = options.input_size
         if size == "infer" or isinstance(size, InferredSize):
             size = model.preprocessing.size
-        changes = {
+        changes: dict[str, Any] = {
             "size": model.input_sizes[1] if size == "infer_big" else size,
             "framing": "crop" if options.center_crop_on_val else model.preprocessing.framing,
             "reduced_decode": not self._has_own_dataset,

@@ -151,8 +151,8 @@ class _ResNet(Model):
 def _our_path(key: str, bottleneck: bool) -> str:
     """Our path for a key of timm or torchvision. Any other key stays as it is."""
     match key.split("."):
-        case ["conv1" | "bn1" | "fc" as link, name]:
-            parent, link = "", "fc6" if link == "fc" else link
+        case ["conv1" | "bn1" | "fc" as top, name]:
+            parent, link = "", str(top).replace("fc", "fc6")
         case [layer, block, *inner, name] if re.fullmatch(r"layer\d \d+", f"{layer} {block}"):
             parent = f"res{int(layer[-1]) + 1}/{_block_name(int(block))}/"
             shortcut = 4 if bottleneck else 3

@@ -1,6 +1,5 @@
 """Weights and their meaning: read from any file that holds them, and put into a model."""
 
-import json
 import logging
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,9 +10,9 @@ import numpy as np
 import safetensors.numpy
 
 from cvfinetune._storage import Archive, RunFolder, read_checkpoint, restore, state_of
-from cvfinetune._text import read_text
 from cvfinetune.errors import UserError, first_few
 from cvfinetune.models._base import Arrays, Model, models_in
+from cvfinetune.models._config import description_beside
 from cvfinetune.preprocessing import Preprocessing
 
 _logger = logging.getLogger(__name__)
@@ -40,7 +39,7 @@ class Weights:
         if not path.is_file():
             raise UserError(f"The weights file {path} does not exist.")
         if path.suffix == ".safetensors":
-            return cls(str(path), _in_classifier(_read_safetensors(path)), _timm_description(path))
+            return cls(str(path), _in_classifier(_read_safetensors(path)), description_beside(path))
         return cls.of_archive(path, Archive.read(path))
 
     @classmethod
@@ -101,7 +100,8 @@ class Weights:
     def _load_extras(self, target: chainer.Link, keep_head: bool) -> None:
         """What a subclass of the classifier keeps beside the model belongs with the head."""
         extras = {k: v for k, v in self.arrays.items() if not k.startswith(_MODEL)}
-        missing, unused = [], sorted(extras)
+        missing: list[str] = []
+        unused = sorted(extras)
         if keep_head and not isinstance(target, Model):
             missing, unused = restore(target, extras)
         if missing := [key for key in missing if not key.startswith(_MODEL)]:
@@ -134,22 +134,3 @@ def _read_safetensors(path: Path) -> dict[str, np.ndarray]:
         return safetensors.numpy.load_file(path)
     except (safetensors.SafetensorError, OSError, TypeError) as error:
         raise UserError(f"{path} cannot be read as a safetensors file ({error}).") from error
-
-
-def _timm_description(weights: Path) -> dict[str, Any]:
-    """The preprocessing in the config.json that timm keeps beside its weights."""
-    path = weights.with_name("config.json")
-    try:
-        config = json.loads(read_text(path)) if path.is_file() else {}
-        if "pretrained_cfg" not in config:
-            return {}
-        timm = config["pretrained_cfg"]
-        preprocessing = {
-            "size": timm["input_size"][-1],
-            "framing": "squash" if timm.get("crop_mode") == "squash" else "crop",
-            "crop_fraction": timm["crop_pct"],
-            **{key: timm[key] for key in ("interpolation", "mean", "std")},
-        }
-    except (json.JSONDecodeError, LookupError, TypeError) as error:
-        raise UserError(f"{path} is not a config as timm writes it ({error!r}).") from error
-    return {"preprocessing": preprocessing}

@@ -100,7 +100,7 @@ class LayerDecay(_RateHook):
     def shares(self, link: chainer.Link) -> Mapping[str, Share]:
         if not (models := models_in(link)):
             raise UserError("LayerDecay needs stages, which only a cvfinetune.models.Model has.")
-        shares = {}
+        shares: dict[str, Share] = {}
         for root, model in models:
             stages = [stage for stage in model.stages() if stage.links]
             for depth, stage in enumerate(reversed(stages)):

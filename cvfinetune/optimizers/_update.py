@@ -90,7 +90,7 @@ class Update:
         if self._mixing:
             if len(args) != 2 or kwargs:
                 raise UserError("--mixup and --cutmix need examples that are (image, label).")
-            args = self._mixing(*args, generator(self._seed, Stream.MIXING, *position))
+            args = self._mixing(args[0], args[1], generator(self._seed, Stream.MIXING, *position))
 
         n_images = next((len(a) for a in (*args, *kwargs.values()) if _is_batch(a)), 1)
         counts = not self._is_filler()

@@ -70,7 +70,7 @@ class FineTuneParser(BaseParser):
         if message.startswith(f"{prefix}--"):
             flag = message.removeprefix(prefix).split()[0]
             message += f". {nearest(flag, self._option_string_actions)}"
-        super().error(message)
+        argparse.ArgumentParser.error(self, message)
 
     def _read_config(self, path: str) -> dict[str, Any]:
         config = read_yaml(path) or {}

@@ -48,7 +48,7 @@ def create(
     `peak` fills in an argument named lr, start_lr, max_val, start or value, and `total_steps` one
     named total_steps, total_iters or nsteps. An argument that is such a mapping is built too.
     """
-    arguments = dict(spec) if isinstance(spec, Mapping) else {"name": spec}
+    arguments: dict[str, Any] = dict(spec) if isinstance(spec, Mapping) else {"name": spec}
     name = arguments.pop("name", None)
     if name is None:
         raise UserError(f"The schedule {spec!r} needs a `name`, one of: {', '.join(_factories)}.")

@@ -19,6 +19,7 @@ class Log(chainer.training.extensions.LogReport):
 
     def __init__(self, trigger: Any) -> None:
         super().__init__(trigger=trigger)
+        self._log: list[dict[str, float]] = []
         self._means = Means()
 
     def initialize(self, trainer: Trainer) -> None:
