@@ -11,14 +11,14 @@ from cvfinetune.kernels._statistics import freeze_statistics, statistics_frozen,
 
 class Convolution2D(L.Convolution2D):
     def forward(self, x: Any) -> chainer.Variable:
-        y = _links.convolve(chainer.as_variable(x), self, None, None, relu=False)
+        y = _links.convolve(x, self, None, None, relu=False)
         return super().forward(x) if y is None else y
 
 
 class BatchNormalization(L.BatchNormalization):
     def forward(self, x: Any, **kwargs: Any) -> chainer.Variable:
         plain = kwargs in ({}, {"finetune": False})
-        y = _links.normalize(chainer.as_variable(x), self) if plain else None
+        y = _links.normalize(x, self) if plain else None
         return super().forward(x, **kwargs) if y is None else y
 
 

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from types import ModuleType
 from typing import cast
 
-import chainer
+import numpy as np
 
 from cvfinetune.errors import UserError, nearest
 from cvfinetune.kernels._protocol import Array, Backend
@@ -47,7 +47,8 @@ def describe_backend(xp: ModuleType) -> str:
 
 def backend_for(operation: str, *arrays: Array | None) -> Backend | None:
     """The back end that is selected, if it takes this operation on these arrays."""
-    backend = _choose(chainer.backend.get_array_module(arrays[0]).__name__)
+    x = arrays[0]
+    backend = _choose("numpy" if isinstance(x, np.ndarray) else type(x).__module__.split(".")[0])
     given = [array for array in arrays if array is not None]
     if isinstance(backend, str) or any(array.size == 0 for array in given):
         return None

@@ -9,13 +9,20 @@ import chainer.functions as F
 from cvfinetune.kernels import _nodes
 from cvfinetune.kernels._backends import backend_for
 from cvfinetune.kernels._fixed_weights import kept_for
-from cvfinetune.kernels._protocol import Pair, Window
+from cvfinetune.kernels._protocol import Array, Pair, Window
 from cvfinetune.kernels._statistics import statistics_frozen
 
 
 def pair(value: Any) -> Pair:
     first, second = value if hasattr(value, "__getitem__") else (value, value)
     return int(first), int(second)
+
+
+def plain_image(x: Any) -> Array | None:
+    """The array of a batch of images, unless it is in Chainer's experimental other layout."""
+    if isinstance(x, chainer.Variable):
+        x = x.array if x.layout is None else None
+    return x if getattr(x, "ndim", None) == 4 else None
 
 
 @functools.lru_cache(maxsize=1024)
@@ -30,33 +37,37 @@ def fits(window: Window, image_shape: tuple[int, ...]) -> bool:
 
 
 def convolve(
-    x: chainer.Variable, conv: chainer.Link, norm: Any, residual: Any, relu: bool
+    x: Any, conv: chainer.Link, norm: Any, residual: Any, relu: bool
 ) -> chainer.Variable | None:
     """relu(norm(conv(x)) + residual)"""
-    if x.ndim != 4 or x.layout is not None or conv.W.layout is not None:
+    image = plain_image(x)
+    if image is None or conv.W.layout is not None:
         return None
     if conv.W.array is None:
-        conv._initialize_params(x.shape[1])
+        conv._initialize_params(image.shape[1])
     w, b = conv.W, conv.b
-    window = Window(w.shape[2:], pair(conv.stride), pair(conv.pad), pair(conv.dilate), conv.groups)
-    if x.shape[1] != w.shape[1] * window.groups or not fits(window, x.shape):
+    out_channels, channels, height, width = w.array.shape
+    geometry = pair(conv.stride), pair(conv.pad), pair(conv.dilate), conv.groups
+    window = Window((height, width), *geometry)
+    if image.shape[1] != channels * conv.groups or not fits(window, image.shape):
         return None
-    shape = (len(x), len(w), *window.output_size(x.shape))
-    if residual is not None and not _alike(chainer.as_array(residual), x.array, shape):
+    shape = (len(image), out_channels, *window.output_size(image.shape))
+    if residual is not None and not _alike(plain_image(residual), image, shape):
         return None
-    if (b is not None and b.shape != (len(w),)) or (norm is not None and not _ready(norm, shape)):
+    vectors = [] if norm is None else _norm_arrays(norm, out_channels)
+    if vectors is None or (b is not None and b.shape != (out_channels,)):
         return None
-    backend = backend_for("convolve", x.array, *_arrays(w, b), *_norm_arrays(norm))
+    backend = backend_for("convolve", image, w.array, chainer.as_array(b), *vectors)
     if backend is None:
         return None
 
     if norm is not None and not _fixed(norm):
-        y = _nodes.Convolution(backend, window, relu=False).run(x=x, w=w, b=b)
+        y = _nodes.CentredConvolution(backend, window, relu=False).run(x=x, w=w, b=b)
         node = _nodes.Normalization(backend, norm, fixed=False, relu=relu)
         return node.run(x=y, gamma=norm.gamma, beta=norm.beta, residual=residual)
 
-    parameters = (w, b) if norm is None else (w, b, norm.gamma, norm.beta)
-    kept = None if _nodes.needs_gradient(*parameters) else kept_for(conv, norm)
+    parameters, eps = ((), None) if norm is None else ((norm.gamma, norm.beta), norm.eps)
+    kept = None if _nodes.needs_gradient(w, b, *parameters) else kept_for(conv, norm, eps)
     if kept:
         w, b = kept["folded"]
     elif norm is not None:
@@ -66,10 +77,11 @@ def convolve(
     return _nodes.Convolution(backend, window, relu, kept).run(x=x, w=w, b=b, residual=residual)
 
 
-def normalize(x: chainer.Variable, norm: chainer.Link) -> chainer.Variable | None:
-    if x.ndim != 4 or x.layout is not None or not _ready(norm, x.shape):
+def normalize(x: Any, norm: chainer.Link) -> chainer.Variable | None:
+    image = plain_image(x)
+    if image is None or (vectors := _norm_arrays(norm, image.shape[1])) is None:
         return None
-    backend = backend_for("normalize", x.array, *_norm_arrays(norm))
+    backend = backend_for("normalize", image, *vectors)
     if backend is None:
         return None
     node = _nodes.Normalization(backend, norm, _fixed(norm), relu=False)
@@ -84,7 +96,7 @@ def multiply(x: chainer.Variable, link: chainer.Link) -> chainer.Variable | None
         link._initialize_params(width)
     if link.W.shape[1] != width or (link.b is not None and link.b.shape != (len(link.W),)):
         return None
-    backend = backend_for("linear", x.array, *_arrays(link.W, link.b))
+    backend = backend_for("linear", x.array, link.W.array, chainer.as_array(link.b))
     if backend is None:
         return None
     return _nodes.Linear(backend).run(x=F.reshape(x, (len(x), width)), w=link.W, b=link.b)
@@ -105,18 +117,11 @@ def _fixed(norm: chainer.Link) -> bool:
     return statistics_frozen(norm) or not chainer.config.train
 
 
-def _ready(norm: chainer.Link, image_shape: tuple[int, ...]) -> bool:
-    """Whether the link normalises each channel of such images, and has gamma and beta."""
+def _norm_arrays(norm: chainer.Link, channels: int) -> list[Array] | None:
+    """Gamma, beta and statistics, if the link has them all and normalises each channel."""
     if norm.gamma is None or norm.beta is None or norm.axis not in (None, (0, 2, 3)):
-        return False
+        return None
     if norm.avg_mean is None:
-        norm._initialize_params(image_shape[1:2])
-    return all(array.shape == image_shape[1:2] for array in _norm_arrays(norm))
-
-
-def _norm_arrays(norm: Any) -> list[Any]:
-    return [] if norm is None else _arrays(norm.gamma, norm.beta, norm.avg_mean, norm.avg_var)
-
-
-def _arrays(*values: Any) -> list[Any]:
-    return [chainer.as_array(value) for value in values]
+        norm._initialize_params((channels,))
+    arrays = [norm.gamma.array, norm.beta.array, norm.avg_mean, norm.avg_var]
+    return arrays if all(array.shape == (channels,) for array in arrays) else None

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import chainer
+import numpy as np
 
 from cvfinetune.errors import UserError
 from cvfinetune.kernels._protocol import Array, Backend, Window
@@ -37,13 +38,12 @@ class _Node(chainer.FunctionNode):
         given = {name: x for name, x in inputs.items() if x is not None}
         self.names = list(given)
         self.wanted = {name for name, x in given.items() if needs_gradient(x)}
-        if not (self.wanted or chainer.get_function_hooks() or chainer.is_debug()):
+        observed = chainer.get_function_hooks() or chainer.is_debug()
+        arrays = {name: chainer.as_array(x) for name, x in given.items()}
+        if not self.wanted and not observed and isinstance(arrays["x"], np.ndarray):
             # Chainer's bookkeeping is a noticeable share of the time for a single image.
-            arrays = {name: chainer.as_array(x) for name, x in given.items()}
-            with chainer.using_device(chainer.backend.get_device_from_array(arrays["x"])):
-                y = self.compute(**arrays)
             flags = (getattr(x, "requires_grad", False) for x in given.values())
-            return chainer.Variable(y, requires_grad=any(flags))
+            return chainer.Variable(self.compute(**arrays), requires_grad=any(flags))
         with chainer.using_config("enable_backprop", bool(self.wanted)):
             return self.apply(tuple(given.values()))[0]
 
@@ -105,6 +105,18 @@ class Convolution(_Node):
                 gy, self.w, self.window, self.x_shape, plus
             )
         return found
+
+
+class CentredConvolution(Convolution):
+    """A convolution whose result has its batch mean taken off next.
+
+    The gradient of its bias is zero. Computed, it would be rounding noise that Adam amplifies.
+    """
+
+    def gradients(self, gy: Array, earlier: Arrays) -> Arrays:
+        self.wanted.discard("b")
+        xp = chainer.backend.get_array_module(gy)
+        return {"b": xp.zeros(len(self.w), self.w.dtype), **super().gradients(gy, earlier)}
 
 
 class Normalization(_Node):

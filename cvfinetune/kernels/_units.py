@@ -24,7 +24,7 @@ def conv_unit(
 ) -> chainer.Variable:
     """relu(norm(conv(x)) + residual), where each step after the first may be left out."""
     if _is_stock(conv, L.Convolution2D) and (norm is None or _is_stock(norm, L.BatchNormalization)):
-        y = _links.convolve(chainer.as_variable(x), conv, norm, residual, relu)
+        y = _links.convolve(x, conv, norm, residual, relu)
         if y is not None:
             return y
     with _graph_if_needed([x, residual], conv, norm):
@@ -42,9 +42,11 @@ def max_pool(
     """As `F.max_pooling_2d`, but `cover_all` is off unless asked for."""
     size, step, border = map(_links.pair, (ksize, ksize if stride is None else stride, pad))
     window = Window(size, step, border, cover_all=bool(cover_all))
-    backend = backend_for("max_pool", chainer.as_array(x))
-    if backend and x.ndim == 4 and _links.fits(window, x.shape):
-        return _nodes.MaxPooling(backend, window).run(x=x)
+    image = _links.plain_image(x)
+    if image is not None and _links.fits(window, image.shape):
+        backend = backend_for("max_pool", image)
+        if backend is not None:
+            return _nodes.MaxPooling(backend, window).run(x=x)
     with _graph_if_needed([x]):
         return F.max_pooling_2d(x, ksize, stride, pad, cover_all)
 

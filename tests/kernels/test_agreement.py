@@ -12,7 +12,10 @@ from hypothesis import strategies as st
 
 from cvfinetune import kernels
 
-pytestmark = pytest.mark.usefixtures("onednn")
+pytestmark = [
+    pytest.mark.usefixtures("onednn"),
+    pytest.mark.filterwarnings("ignore:A batch with no more than one sample"),
+]
 
 MEMORY_ORDERS = {
     "contiguous": lambda a: a,
@@ -143,13 +146,15 @@ def convolutions(draw):
 @seeded(200)
 @given(convolutions(), norm_modes, st.booleans(), st.booleans(), st.booleans(), orders)
 @example(((2, 3, 33, 30), 64, {"ksize": 7, "stride": 2, "pad": 3}), "train", 1, 0, True, "fortran")
-@example(((5, 64, 57, 55), 8, {"ksize": 3, "stride": 2, "pad": 1}), None, 0, 1, True, "contiguous")
+@example(((9, 64, 57, 55), 8, {"ksize": 3, "stride": 2, "pad": 1}), None, 0, 1, True, "contiguous")
+@example(((2, 256, 5, 6), 512, {"ksize": 1, "stride": 2}), "train", 0, 0, False, "contiguous")
 def test_any_convolution(case, mode, bias, residual, relu, order):
     check_unit(*case, mode, bias, residual, relu, order)
 
 
 @seeded(40)
 @given(st.integers(1, 3), pairs(1, 70), pairs(1, 9), st.integers(1, 2), norm_modes, st.booleans())
+@example(2, (512, 1024), (3, 4), 1, "train", True)
 def test_pointwise_convolution(n, channels, size, stride, mode, residual):
     geometry = {"ksize": 1, "stride": stride}
     check_unit((n, channels[0], *size), channels[1], geometry, mode, False, residual, relu=True)
@@ -157,8 +162,8 @@ def test_pointwise_convolution(n, channels, size, stride, mode, residual):
 
 @seeded(50)
 @given(st.integers(1, 4), pairs(32, 50), pairs(1, 30), norm_modes, st.booleans(), st.booleans())
-@example(9, (64, 32), (56, 56), "train", False, True)  # in several parts, the last one smaller
-@example(3, (256, 256), (7, 7), "test", True, True)
+@example(5, (32, 32), (120, 175), "train", False, True)  # in several parts, the last one smaller
+@example(3, (512, 32), (7, 7), "test", True, True)
 @example(8, (32, 32), (29, 1), None, True, False)
 def test_wide_3x3_convolution(n, channels, size, mode, residual, relu):
     geometry = {"ksize": 3, "pad": 1}

@@ -8,7 +8,10 @@ import numpy as np
 from cvfinetune.kernels.onednn._buffers import empty
 from cvfinetune.kernels.onednn._library import (
     ADD,
+    INFERENCE,
+    RELU,
     RELU_FROM_OUTPUT,
+    RELU_PARAMETERS,
     TRAINING,
     Chosen,
     Layout,
@@ -88,10 +91,15 @@ def arrange(source: np.ndarray, layout: Chosen, target: np.ndarray | None = None
     return target
 
 
-def add_to(image: np.ndarray, other: np.ndarray, relu: bool = False) -> None:
+def finish(image: np.ndarray, addend: np.ndarray | None, relu: bool = False) -> None:
+    """image = relu(image + addend), in place and in at most one pass."""
     flat = Layout((image.size,), (1,))
-    add = primitive("binary", ADD, flat, flat, flat, then=("relu",) * relu)
-    add(src=image, src1=other, dst=image)
+    if addend is not None:
+        add = primitive("binary", ADD, flat, flat, flat, then=("relu",) * relu)
+        add(src=image, src1=addend, dst=image)
+    elif relu:
+        rectify = primitive("eltwise_forward", INFERENCE, RELU, flat, flat, *RELU_PARAMETERS)
+        rectify(src=image, dst=image)
 
 
 def relu_gradient(gy: np.ndarray, y: np.ndarray) -> np.ndarray:

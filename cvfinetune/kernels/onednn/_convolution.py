@@ -11,13 +11,13 @@ import numpy as np
 from cvfinetune.kernels._protocol import Window
 from cvfinetune.kernels.onednn import _direct, _winograd
 from cvfinetune.kernels.onednn._arrays import (
-    add_to,
     arrange,
     batch_slices,
     copy,
     dense,
     empty_image,
     empty_matrix,
+    finish,
     matmul,
     nhwc,
     pixels,
@@ -43,13 +43,13 @@ def convolve(
     if _winograd.pays(x.shape, len(w), window):
         return _winograd.convolve(x, w, b, residual, relu, kept)
     y = empty_image((len(x), len(w), *window.output_size(x.shape)))
-    forward = _direct.forward(x.shape, y.shape, window, b is not None, relu and residual is None)
+    forward = _direct.forward(x.shape, y.shape, window, b is not None)
     layout = forward.chosen("weights")
     if layout not in kept:
         kept[layout] = arrange(w.reshape(_direct.filter_shape(x.shape, y.shape, window)), layout)
     forward(src=x, weights=kept[layout], bias=b, dst=y)
-    if residual is not None:
-        add_to(y, residual, relu)  # a pass in order is faster than the convolution's strided one
+    # As post-operations these are no faster, and oneDNN 3.2 never frees a kernel that has one.
+    finish(y, residual, relu)
     return y
 
 
@@ -66,8 +66,7 @@ def convolve_input_gradient(
     backward, gx = _direct.backward_data(x_shape, gy.shape, window), empty_image(x_shape)
     w = w.reshape(_direct.filter_shape(x_shape, gy.shape, window))
     backward(diff_dst=gy, weights=arrange(w, backward.chosen("weights")), diff_src=gx)
-    if plus is not None:
-        add_to(gx, plus)
+    finish(gx, plus)
     return gx
 
 

@@ -21,15 +21,11 @@ def _geometry(window: Window) -> tuple[Any, ...]:
     return window.stride, gaps, window.pad, window.pad
 
 
-def forward(
-    x_shape: Shape, y_shape: Shape, window: Window, bias: bool = False, relu: bool = False
-) -> Primitive:
+def forward(x_shape: Shape, y_shape: Shape, window: Window, bias: bool = False) -> Primitive:
     w = Layout(filter_shape(x_shape, y_shape, window))
     b = Layout(y_shape[1:2], (1,)) if bias else None
     layouts = image_layout(x_shape), w, b, image_layout(y_shape)
-    return primitive(
-        "convolution_forward", TRAINING, DIRECT, *layouts, *_geometry(window), then=("relu",) * relu
-    )
+    return primitive("convolution_forward", TRAINING, DIRECT, *layouts, *_geometry(window))
 
 
 def backward_data(x_shape: Shape, y_shape: Shape, window: Window) -> Primitive:

@@ -16,8 +16,10 @@ from cvfinetune.kernels._threads import thread_count
 from cvfinetune.kernels.onednn._buffers import empty
 
 TRAINING, INFERENCE, BACKWARD = 64, 96, 128
-DIRECT, _HARD_SWISH, RELU_FROM_OUTPUT, MAX_POOLING, ADD = 1, 0x34, 0x100, 0x1FF, 0x1FFF0
+DIRECT, RELU_FROM_OUTPUT, MAX_POOLING, ADD = 1, 0x100, 0x1FF, 0x1FFF0
 GIVEN_STATISTICS, SCALE_AND_SHIFT, FUSED_RELU = 1, 2 | 4, 8
+# Hard swish, as x * clip(3e38 x, 0, 1). oneDNN's own ReLU turns NaN into 0 and hides divergence.
+RELU, RELU_PARAMETERS = 0x34, (3e38, 0.0)
 
 _ARGUMENTS = {
     "src": 1,
@@ -61,7 +63,9 @@ class _Library:
         self.engine, self.stream = c_void_p(), c_void_p()
         self.c.dnnl_engine_create(byref(self.engine), _CPU, c_size_t(0))
         self.c.dnnl_stream_create(byref(self.stream), self.engine, _IN_ORDER)
-        self.lock = threading.Lock()  # primitives and the stream are shared between threads
+        self.c.dnnl_set_primitive_cache_capacity(0)  # it would keep what ours has let go
+        self.scratch = empty((0,))
+        self.lock = threading.Lock()  # threads share the primitives, stream and scratch memory
         self.forked = False
         os.register_at_fork(after_in_child=self._after_fork)
 
@@ -164,9 +168,7 @@ def _attributes(then: tuple[str, ...]) -> c_void_p:
             case "accumulate":
                 _call("post_ops_append_sum", steps, 1.0, 0, 0)
             case "relu":
-                # x * clip(3e38 x, 0, 1). oneDNN's own ReLU turns NaN into 0, which would hide
-                # a diverged run.
-                _call("post_ops_append_eltwise", steps, _HARD_SWISH, 3e38, 0.0)
+                _call("post_ops_append_eltwise", steps, RELU, *RELU_PARAMETERS)
     attributes = _create("primitive_attr", "primitive_attr_create")
     _call("primitive_attr_set_post_ops", attributes, steps)
     _call("primitive_attr_set_scratchpad_mode", attributes, _OWN_SCRATCHPAD)
@@ -209,17 +211,18 @@ class Primitive:
 
     def __call__(self, **arrays: np.ndarray | None) -> None:
         given = {name: array for name, array in arrays.items() if array is not None}
-        if self._scratch_size:
-            given["scratchpad"] = empty((self._scratch_size,))
-        c, names = self._library.c, tuple(given)
-        with self._library.lock:
+        shared, c = self._library, self._library.c
+        with shared.lock:
+            if self._scratch_size:
+                if shared.scratch.size < self._scratch_size:
+                    shared.scratch = empty((self._scratch_size,))
+                given["scratchpad"] = shared.scratch
+            names = tuple(given)
             c.omp_set_num_threads(self._threads)  # OpenMP keeps this for each calling thread
             memories, arguments = self._memories.get(names) or self._bind(names)
             for memory, array in zip(memories, given.values(), strict=True):
                 c.dnnl_memory_set_data_handle(memory, array.ctypes.data)
-            status = c.dnnl_primitive_execute(
-                self._compiled, self._library.stream, len(names), arguments
-            )
+            status = c.dnnl_primitive_execute(self._compiled, shared.stream, len(names), arguments)
         _check(status, "dnnl_primitive_execute")
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cvfinetune.kernels.onednn._arrays import add_to, dense, empty_image, relu_gradient
+from cvfinetune.kernels.onednn._arrays import dense, empty_image, finish, pixels, relu_gradient
 from cvfinetune.kernels.onednn._buffers import empty
 from cvfinetune.kernels.onednn._library import (
     BACKWARD,
@@ -16,6 +16,8 @@ from cvfinetune.kernels.onednn._library import (
     Primitive,
     primitive,
 )
+
+_PRECISE_PIXELS = 2**16
 
 
 class _Saved(NamedTuple):
@@ -29,11 +31,22 @@ class _Saved(NamedTuple):
     y: np.ndarray | None  # of a ReLU after the residual sum
 
 
-def _forward(x: np.ndarray, eps: float, flags: int) -> Primitive:
+def _forward(rows: np.ndarray, eps: float, flags: int) -> Primitive:
     # As a matrix of pixels, memory is read in order. As an image, it is read in strided sweeps.
-    channels = x.shape[1]
-    rows = Layout((x.size // channels, channels), (channels, 1))
-    return primitive("batch_normalization_forward", TRAINING, rows, rows, eps, flags)
+    layout = Layout((len(rows), rows.shape[1]), (rows.shape[1], 1))
+    return primitive("batch_normalization_forward", TRAINING, layout, layout, eps, flags)
+
+
+def _statistics_in_parts(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """oneDNN adds pixels one by one in float32, which over millions is off by 1e-3."""
+    parts = np.array_split(rows, -(-len(rows) // 2**14))
+    means, variances = empty((2, len(parts), rows.shape[1]))
+    unused = empty(parts[0].shape)
+    for part, mean, variance in zip(parts, means, variances, strict=True):
+        _forward(part, 1.0, 0)(src=part, mean=mean, variance=variance, dst=unused)
+    shares = np.array([len(part) / len(rows) for part in parts])[:, None]
+    mean = (shares * means).sum(axis=0)
+    return mean, (shares * (variances + (means - mean) ** 2)).sum(axis=0)
 
 
 def normalize(
@@ -47,15 +60,18 @@ def normalize(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, _Saved]:
     fused = relu and residual is None
     flags = SCALE_AND_SHIFT | FUSED_RELU * fused | GIVEN_STATISTICS * (statistics is not None)
-    forward = _forward(x, eps, flags)
-    mean, variance = np.array(statistics) if statistics else empty((2, len(gamma)))
+    rows = pixels(x)
+    if statistics is None and len(rows) > _PRECISE_PIXELS:
+        statistics = _statistics_in_parts(rows)
+    forward = _forward(rows, eps, flags | GIVEN_STATISTICS * (statistics is not None))
+    mean, variance = np.array(statistics, np.float32) if statistics else empty((2, len(gamma)))
     mask = empty((forward.chosen("workspace").size,)) if fused else None
     gamma, beta, y = dense(gamma), dense(beta), empty_image(x.shape)
     forward(src=x, scale=gamma, shift=beta, mean=mean, variance=variance, workspace=mask, dst=y)
     if fused and (lost := np.isnan(variance + gamma + beta)).any():
         y[:, lost] = np.nan  # this ReLU turns NaN into 0, which would hide a diverged run
     if residual is not None:
-        add_to(y, residual, relu)
+        finish(y, residual, relu)
     saved = _Saved(x, gamma, mean, variance, eps, flags, mask, y if relu and not fused else None)
     return y, mean, variance, saved
 
@@ -65,7 +81,7 @@ def normalize_gradients(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     if saved.y is not None:
         gy = relu_gradient(gy, saved.y)
-    forward = _forward(saved.x, saved.eps, saved.flags)
+    forward = _forward(pixels(saved.x), saved.eps, saved.flags)
     rows = forward.chosen("src")
     backward = primitive(
         "batch_normalization_backward", BACKWARD, rows, rows, rows, saved.eps, saved.flags, forward

@@ -15,11 +15,11 @@ import numpy as np
 from cvfinetune.kernels._protocol import Window
 from cvfinetune.kernels.onednn import _direct
 from cvfinetune.kernels.onednn._arrays import (
-    add_to,
     arrange,
     batch_slices,
     copy,
     empty_image,
+    finish,
     matmul,
     nhwc,
     staggered,
@@ -61,7 +61,7 @@ def _tiling(height: int) -> _Tiling:
         found = []
         for top in range(offset, height + offset, m):
             start, stop = max(top, 0), min(top + matrix.shape[1], height)
-            part = matrix[None, :, start - top : stop - top]
+            part = matrix[:, start - top : stop - top]
             found.append((slice(start, stop), np.ascontiguousarray(part, np.float32)))
         return found
 
@@ -79,11 +79,24 @@ def _to_planes(
     """An array of (planes, tiles, images, pixels of a row and `gap` zero pixels after them)."""
     rows = _rows(image)
     length = rows.shape[2]
-    planes = empty((tiles[0][1].shape[1], len(tiles), len(image), length + gap * image.shape[1]))
+    planes = empty((len(tiles[0][1]), len(tiles), len(image), length + gap * image.shape[1]))
     planes[..., length:] = 0
     for index, (span, matrix) in enumerate(tiles):
-        matmul(matrix, rows[:, span], planes[:, index, :, :length].transpose(1, 0, 2))
+        matmul(matrix[None], rows[:, span], planes[:, index, :, :length].transpose(1, 0, 2))
     return planes
+
+
+def _from_planes(
+    planes: np.ndarray, tiling: _Tiling, image: np.ndarray, bias: np.ndarray | None, relu: bool
+) -> None:
+    rows, m = _rows(image), tiling.planes - 2
+    full = image.shape[2] // m
+    for first, stop in ((0, full), (full, len(tiling.outputs))):  # the last tile may be lower
+        if first < stop:
+            matrix = tiling.outputs[first][1].T[None, None]
+            tiles = planes[:, first:stop].transpose(2, 1, 0, 3)
+            target = rows[:, first * m : stop * m].reshape(*tiles.shape[:2], -1, rows.shape[2])
+            matmul(matrix, tiles, target, bias, ("relu",) * relu)
 
 
 def _filters(w: np.ndarray, matrix: np.ndarray, layout: Chosen) -> np.ndarray:
@@ -108,7 +121,7 @@ def convolve(
     n, channels, height, width = x.shape
     tiling, out_channels = _tiling(height), w.shape[transposed]
     y = empty_image((n, out_channels, height, width))
-    bias = None if b is None else np.tile(b, (1, 1, width))
+    bias = None if b is None else np.tile(b, (1, 1, 1, width))
     each = tiling.planes * len(tiling.inputs) * width * max(channels, out_channels)
     for part in batch_slices(n, each):
         planes = _to_planes(x[part], tiling.inputs)
@@ -127,12 +140,9 @@ def convolve(
                 step(diff_dst=plane, weights=weights, diff_src=result)
             else:
                 step(src=plane, weights=weights, dst=result)
-        rows, then = _rows(y[part]), ("relu",) * (relu and residual is None)
-        for index, (span, matrix) in enumerate(tiling.outputs):
-            tile = results[:, index].transpose(1, 0, 2)
-            matmul(matrix.transpose(0, 2, 1), tile, rows[:, span], bias, then)
+        _from_planes(results, tiling, y[part], bias, relu and residual is None)
         if residual is not None:
-            add_to(y[part], residual[part], relu)
+            finish(y[part], residual[part], relu)
     return y
 
 
