@@ -12,7 +12,7 @@ demo: install
 	"$(BIN)/python" examples/make_digits.py demo/digits
 	"$(BIN)/cvfinetune" train data.yml DIGITS GLOBAL -mt cvmodelz.ResNet18 --input_size 64 -e 3 \
 		-opt adamw -lr 1e-3 --augmentations random_crop -o demo/run --overwrite
-	@echo "The results are in demo/run: see evaluation.yml, accuracy.png and clf_final.npz."
+	"$(BIN)/cvfinetune" evaluate demo/run demo/digits/val -o demo/scores
 
 lint: install
 	"$(BIN)/ruff" check

@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING
 from cvfinetune import _bundle
 
 if TYPE_CHECKING:
+    from cvfinetune.inference import load
     from cvfinetune.kernels import accelerate
 
-__all__ = ["__version__", "accelerate"]
+__all__ = ["__version__", "accelerate", "load"]
 __version__ = "1.0.0"
 
 _bundle.activate()
@@ -19,4 +20,8 @@ def __getattr__(name: str) -> object:
         from cvfinetune.kernels import accelerate
 
         return accelerate
+    if name == "load":
+        from cvfinetune.inference import load
+
+        return load
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 
@@ -12,6 +13,10 @@ __all__ = ["main"]
 # Each is a module here with a `main(argv)`, imported only when it runs.
 _COMMANDS = {
     "train": "fine-tune a model on a data set from data.yml",
+    "predict": "name the likeliest classes of photos",
+    "evaluate": "score a model on labelled photos, and write a report",
+    "export": "write a model as ONNX",
+    "check": "find unreadable files, duplicates, and tiny or empty classes",
 }
 
 
@@ -23,4 +28,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     for name, summary in _COMMANDS.items():
         commands.add_parser(name, help=summary, add_help=False)
     command = parser.parse_args(argv[:1]).command
-    importlib.import_module(f"{__name__}._{command.replace('-', '_')}").main(argv[1:])
+    try:
+        importlib.import_module(f"{__name__}._{command.replace('-', '_')}").main(argv[1:])
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes at exit
+        sys.exit(1)

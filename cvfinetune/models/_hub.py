@@ -1,28 +1,50 @@
-"""Pretrained weights from the Hugging Face hub."""
+"""Pretrained weights from the Hugging Face hub, or from a folder that is laid out as there."""
 
 import logging
+import re
 from pathlib import Path
 
 from cvfinetune.errors import UserError
 from cvfinetune.models._base import Model
+from cvfinetune.models._config import PROCESSOR_FILE, has_processor, reading
 from cvfinetune.models._weights import Weights
 
 _logger = logging.getLogger(__name__)
 _PATIENCE_SECONDS = 10
 
 
+def is_hub_id(name: str) -> bool:
+    is_file = name.endswith((".npz", ".safetensors"))
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)) and not is_file
+
+
 def download_weights(model: Model) -> Weights:
-    """The model's ImageNet weights. Once they are cached, the network is left alone."""
+    """The model's pretrained weights. Once they are cached, the network is left alone."""
     if model.hub_id is None:
         raise UserError(
             f"{model.model_type} has no weights on the hub. Name a file with --weights or under "
             "MODELS in data.yml, or use --from_scratch."
         )
-    _fetch(model.hub_id, "config.json")  # `Weights.read` finds it beside the weights
-    return Weights.read(_fetch(model.hub_id, "model.safetensors"))
+    return fetch_weights(model.hub_id)
+
+
+def fetch_weights(repository: str) -> Weights:
+    fetch_configs(repository)  # `Weights.read` finds them beside the weights
+    return Weights.read(_fetch(repository, "model.safetensors"))
+
+
+def fetch_configs(repository: str) -> Path:
+    """The config.json of a hub id or a folder, with the other config files beside it."""
+    path = _fetch(repository, "config.json")
+    with reading(path) as config:
+        if has_processor(config):
+            _fetch(repository, PROCESSOR_FILE)
+    return path
 
 
 def _fetch(repository: str, filename: str) -> Path:
+    if Path(repository).is_absolute():
+        return Path(repository, filename)
     import huggingface_hub as hub
 
     cached = hub.try_to_load_from_cache(repository, filename)

@@ -7,9 +7,12 @@ from typing import Any, ClassVar
 
 from cvfinetune.errors import UserError, nearest
 from cvfinetune.models._base import Model
-from cvfinetune.models._hub import download_weights
+from cvfinetune.models._config import description_beside
+from cvfinetune.models._hub import download_weights, fetch_configs, is_hub_id
+from cvfinetune.models._published import published_class, read_architecture
 from cvfinetune.models._resnet import ResNet18, ResNet34, ResNet50, ResNet101, ResNet152
 from cvfinetune.models._weights import Weights
+from cvfinetune.preprocessing import Preprocessing
 
 
 class ModelFactory:
@@ -34,10 +37,26 @@ class ModelFactory:
 
     @classmethod
     def get_class(cls, model_type: str) -> type[Model]:
-        if model_type not in cls._classes:
+        """The class of a registered name, of a local folder with a config.json, or of a hub id."""
+        if model_type in cls._classes:
+            return cls._classes[model_type]
+        folder = Path(model_type).expanduser()
+        if (folder / "config.json").is_file():
+            repository = str(folder.absolute())
+        elif folder.is_dir():
+            raise UserError(f"The folder {folder} (--model_type) has no config.json.")
+        elif is_hub_id(model_type):
+            repository = model_type
+        else:
             hint = nearest(model_type, cls._classes)
-            raise UserError(f"There is no model {model_type!r} (--model_type). {hint}")
-        return cls._classes[model_type]
+            raise UserError(
+                f"There is no model {model_type!r} (--model_type). {hint} It may also be a folder "
+                "or a hub id, such as facebook/dinov2-small."
+            )
+        config = fetch_configs(repository)
+        architecture = read_architecture(config, repository, cls._classes)
+        preprocessing = Preprocessing(**description_beside(config).get("preprocessing", {}))
+        return published_class(architecture, cls._classes, repository, preprocessing)
 
     @classmethod
     def new(
@@ -49,7 +68,7 @@ class ModelFactory:
         input_size: int | None = None,
         **kwargs: Any,
     ) -> Model:
-        """Build a model: random, from a file, or with "auto" from its ImageNet weights on the hub.
+        """Build a model: random, from a file, or with "auto" from its pretrained weights.
 
         The head is the weights' own, unless `n_classes` asks for another number of rows.
         """
@@ -60,9 +79,36 @@ class ModelFactory:
         if pretrained_model is not None:
             from_hub = pretrained_model == "auto"
             weights = download_weights(model) if from_hub else Weights.read(pretrained_model)
-            weights.load_into(model, keep_head=True)
+            _fill(model, weights)
             if n_classes not in (None, model.n_classes):
                 model.reinitialize_clf(n_classes or 0)
         if input_size is not None:
             model.preprocessing = dataclasses.replace(model.preprocessing, size=input_size)
         return model
+
+    @classmethod
+    def _from_weights(cls, weights: Weights, model_type: str | None = None) -> Model:
+        """The model that the weights describe. A stored architecture needs no hub and no folder."""
+        architecture = None if model_type else weights.description.get("architecture")
+        name = model_type or weights.description.get("model_type")
+        if not name and "has_head" in weights.description:  # they came with a config.json
+            name = str(Path(weights.source).parent)
+        if not name:
+            raise UserError(f"{weights.source} does not name its model. Give --model_type.")
+        if architecture:
+            model_cls = published_class(architecture, cls._classes, None, Preprocessing())
+        elif name in cls._classes or name != weights.description.get("model_type"):
+            model_cls = cls.get_class(name)
+        else:
+            raise UserError(
+                f"{weights.source} holds a {name}, which is not registered. From Python, call "
+                "ModelFactory.register before cvfinetune.load or cvfinetune.cli.main."
+            )
+        model = model_cls(n_classes=len(weights.description.get("class_names") or range(1000)))
+        model.model_type = name
+        _fill(model, weights)
+        return model
+
+
+def _fill(model: Model, weights: Weights) -> None:
+    weights.load_into(model, keep_head=weights.description.get("has_head", True))

@@ -1,0 +1,87 @@
+"""What would spoil a run or its score, found before it starts."""
+
+import hashlib
+import os
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from tqdm import tqdm
+
+from cvfinetune.data._images import read_image
+from cvfinetune.data._photos import Split
+from cvfinetune.data._table import Photo
+from cvfinetune.errors import UserError
+
+FEW_PHOTOS = 5
+_COMPARED_SIDE = 256  # larger JPEGs are decoded at a reduced size, which is several times faster
+
+
+class Finding(NamedTuple):
+    """One kind of trouble, with each case of it. One that is not `serious` can be lived with."""
+
+    title: str
+    cases: list[str]
+    serious: bool = True
+
+
+def check_photos(splits: Sequence[Split]) -> list[Finding]:
+    """Decodes every photo. The first split is taken to be the one that is trained on."""
+    located = [(n, photo) for n, split in enumerate(splits) for photo in split.photos]
+    unreadable = []
+    by_pixels: dict[bytes, list[tuple[int, Photo]]] = defaultdict(list)
+    counts = [Counter(dict.fromkeys(split.class_names, 0)) for split in splits]
+    threads = ThreadPoolExecutor(min(os.cpu_count() or 1, 8))
+    try:
+        digests = threads.map(_digest, (photo.path for _, photo in located))
+        shown = tqdm(digests, "reading", len(located), leave=False, disable=None)
+        for (n, photo), digest in zip(located, shown, strict=True):
+            if isinstance(digest, UserError):
+                unreadable.append(str(digest))
+            else:
+                by_pixels[digest].append((n, photo))
+                counts[n][photo.label] += 1
+    finally:
+        threads.shutdown(cancel_futures=True)
+
+    across_splits, across_classes, repeated = [], [], []
+    for copies in (copies for copies in by_pixels.values() if len(copies) > 1):
+        case = " = ".join(str(photo.path) for _, photo in copies)
+        n_splits, labels = len({n for n, _ in copies}), sorted({p.label for _, p in copies})
+        if n_splits > 1:
+            across_splits.append(case)
+        if len(labels) > 1:
+            across_classes.append(f"{case} ({', '.join(labels)})")
+        if n_splits == len(labels) == 1:
+            repeated.append(case)
+
+    first, trained = splits[0].name, counts[0]
+    names = sorted({name for count in counts for name in count})
+    findings = [
+        Finding("Unreadable files", unreadable),
+        Finding("Duplicates across splits", across_splits),
+        Finding("Duplicates across classes", across_classes),
+        Finding(f"Empty classes, with no photo in {first}", [n for n in names if not trained[n]]),
+        Finding("Duplicates within a class", repeated, serious=False),
+        Finding(
+            f"Tiny classes, with fewer than {FEW_PHOTOS} photos in {first}",
+            [f"{name} ({trained[name]})" for name in names if 0 < trained[name] < FEW_PHOTOS],
+            serious=False,
+        ),
+        *(
+            Finding(f"Classes with no photo in {s.name}", [n for n in names if not c[n]], False)
+            for s, c in zip(splits[1:], counts[1:], strict=True)
+        ),
+    ]
+    return [finding for finding in findings if finding.cases]
+
+
+def _digest(path: Path) -> bytes | UserError:
+    """Of the pixels, so that a copy with other metadata is found too."""
+    try:
+        image = read_image(path, _COMPARED_SIDE)
+    except UserError as error:
+        return error
+    return hashlib.sha256(repr(image.size).encode() + image.tobytes()).digest()

@@ -1,0 +1,7 @@
+"""A trained model put to use: predictions, features, scores and ONNX."""
+
+from cvfinetune.inference._evaluation import Evaluation
+from cvfinetune.inference._loading import load
+from cvfinetune.inference._predictor import Prediction, Predictor
+
+__all__ = ["Evaluation", "Prediction", "Predictor", "load"]

@@ -1,0 +1,199 @@
+"""Scores on labelled photos."""
+
+import json
+import logging
+import os
+import statistics
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cvfinetune._storage import RunFolder
+from cvfinetune._text import read_text, read_yaml
+from cvfinetune.data import DataConfig, DatasetEntry
+from cvfinetune.data._photos import Split, read_splits
+from cvfinetune.data._table import Photo
+from cvfinetune.errors import UserError, first_few, nearest
+
+_logger = logging.getLogger(__name__)
+NO_CLASS = "(no class)"
+
+
+class Outcome(NamedTuple):
+    """One photo. `predicted` is None where a row of the head won that no class has."""
+
+    path: str
+    label: str
+    predicted: str | None
+    probability: float
+    label_probability: float
+    in_top5: bool
+
+
+class ClassScore(NamedTuple):
+    """Precision is None for a class that is never predicted, and recall for one with no photos."""
+
+    photos: int
+    precision: float | None
+    recall: float | None
+    f1: float
+
+
+@dataclass(frozen=True, repr=False)
+class Evaluation:
+    """Plain results. Print it for a summary; `cvfinetune.report.write_report` makes a page of it.
+
+    Attributes:
+        unknown: The number of photos in each class that the model lacks. They are in no score.
+        log: The rows of the run's log, if the weights came from a run.
+    """
+
+    model: str
+    weights: str
+    photos: str
+    class_names: list[str]
+    outcomes: list[Outcome]
+    unknown: dict[str, int] = field(default_factory=dict)
+    unreadable: list[str] = field(default_factory=list)
+    log: list[dict[str, Any]] = field(default_factory=list)
+
+    @property
+    def confusion(self) -> Counter[tuple[str, str | None]]:
+        """The number of photos by label and prediction."""
+        return Counter((outcome.label, outcome.predicted) for outcome in self.outcomes)
+
+    @property
+    def per_class(self) -> dict[str, ClassScore]:
+        """The classes that have photos or are predicted."""
+        photos = Counter(outcome.label for outcome in self.outcomes)
+        predicted = Counter(outcome.predicted for outcome in self.outcomes)
+        confusion = self.confusion
+        scores = {}
+        for name in self.class_names:
+            right, actual, claimed = confusion[name, name], photos[name], predicted[name]
+            if actual or claimed:
+                precision, recall = (right / n if n else None for n in (claimed, actual))
+                scores[name] = ClassScore(actual, precision, recall, 2 * right / (actual + claimed))
+        return scores
+
+    @property
+    def accuracy(self) -> float:
+        return statistics.fmean(outcome.label == outcome.predicted for outcome in self.outcomes)
+
+    @property
+    def balanced_accuracy(self) -> float:
+        """The mean recall of the classes that have photos."""
+        return statistics.fmean(s.recall for s in self.per_class.values() if s.recall is not None)
+
+    @property
+    def macro_f1(self) -> float:
+        return statistics.fmean(score.f1 for score in self.per_class.values())
+
+    @property
+    def top5_accuracy(self) -> float | None:
+        """None for a model of five classes or fewer."""
+        hits = (outcome.in_top5 for outcome in self.outcomes)
+        return statistics.fmean(hits) if len(self.class_names) > 5 else None
+
+    def _headline(self) -> dict[str, float]:
+        scores = {
+            "accuracy": self.accuracy,
+            "balanced accuracy": self.balanced_accuracy,
+            "macro-F1": self.macro_f1,
+            "top-5 accuracy": self.top5_accuracy,
+        }
+        return {name: score for name, score in scores.items() if score is not None}
+
+    def _notes(self) -> list[str]:
+        notes = []
+        if self.unknown:
+            counts = first_few((f"{name} ({n:,})" for name, n in self.unknown.items()), 10)
+            total = sum(self.unknown.values())
+            notes.append(f"Photos of unknown classes, in no score: {total:,}. They are: {counts}.")
+        if self.unreadable:
+            count, paths = len(self.unreadable), first_few(self.unreadable)
+            notes.append(f"Unreadable photos, in no score: {count:,}. They are: {paths}.")
+        if count := sum(outcome.predicted is None for outcome in self.outcomes):
+            notes.append(
+                f"Photos on which an unused row of the head won: {count:,}. They count as wrong, "
+                "as in training. predict names the likeliest class for them."
+            )
+        return notes
+
+    def __repr__(self) -> str:
+        per_class = self.per_class
+        width = max(map(len, ["class", *per_class]))
+        lines = [f"{'class':{width}}  photos  precision   recall"]
+        lines += [
+            f"{name:{width}}  {s.photos:6}  {percent(s.precision):>9}  {percent(s.recall):>7}"
+            for name, s in per_class.items()
+        ]
+        lines += ["", *self._notes(), f"{'photos scored':18} {len(self.outcomes):7}"]
+        lines += [f"{name:18} {percent(score):>7}" for name, score in self._headline().items()]
+        return "\n".join(lines)
+
+
+def percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.2%}"
+
+
+def softmax(logits: np.ndarray) -> np.ndarray:
+    powers = np.exp(logits.astype(np.float64) - logits.max())
+    return powers / powers.sum()
+
+
+def judge(path: str, row: int, logits: np.ndarray, names: Mapping[int, str]) -> Outcome:
+    """As validation does in training, where every row of the head competes."""
+    shares, winner = softmax(logits), int(logits.argmax())
+    if winner in names:  # then the probabilities are those of `predict`
+        shares /= shares[list(names)].sum()
+    in_top5 = row in (-logits).argsort()[:5]
+    return Outcome(path, names[row], names.get(winner), *shares[[winner, row]].tolist(), in_top5)
+
+
+def split_to_score(
+    source: DatasetEntry | str | os.PathLike[str], path_column: str | None, label_column: str | None
+) -> Split:
+    splits = read_splits(source, path_column, label_column)
+    split = next((split for split in splits if not split.is_training), splits[0])
+    if len(splits) > 1:
+        root = source.root if isinstance(source, DatasetEntry) else source
+        split = split._replace(name=f"the {split.name} split of {root}")
+        _logger.info("Scoring %s.", split.name)
+    if not split.photos:
+        raise UserError(f"There are no photos in {split.name}.")
+    return split
+
+
+def by_acquaintance(split: Split, rows: Mapping[str, int]) -> tuple[list[Photo], dict[str, int]]:
+    """The photos of the model's classes, and the count of each other class."""
+    known = [photo for photo in split.photos if photo.label in rows]
+    unknown = Counter(photo.label for photo in split.photos if photo.label not in rows)
+    if not known:
+        raise UserError(
+            f"The model knows none of the classes in {split.name}: {first_few(map(repr, unknown))}."
+            f" {nearest(next(iter(unknown)), rows)}"
+        )
+    return known, dict(unknown)
+
+
+def data_of(run: RunFolder | None) -> tuple[DatasetEntry, bool]:
+    """The data set that a run was trained on, and whether it skipped bad images."""
+    if run is None or not (run.meta / "args.yml").is_file():
+        raise UserError("These weights record no data set. Name class folders or a CSV to score.")
+    options = read_yaml(run.meta / "args.yml")
+    entry = DataConfig.read(options["data"]).dataset(options["dataset"], options["parts"])
+    return entry, options["skip_bad_images"]
+
+
+def log_of(run: RunFolder | None) -> list[dict[str, Any]]:
+    if run is None or not run.log.is_file():
+        return []
+    try:
+        return json.loads(read_text(run.log))
+    except ValueError:
+        _logger.warning("%s is not a log of training, so there are no curves.", run.log)
+        return []

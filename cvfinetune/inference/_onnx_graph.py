@@ -1,0 +1,75 @@
+"""An ONNX graph under construction, in which a size may follow the batch."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from onnx import NodeProto, TensorProto, helper, numpy_helper
+
+INPUT, OUTPUT = "images", "logits"
+TRACED_BATCHES = (2, 3)  # one apart; a batch of one could be squeezed or broadcast
+
+
+@dataclass
+class Tensor:
+    """A value of the graph, with its shape in each of the two traces."""
+
+    name: str
+    shape: tuple[int, ...]
+    next_shape: tuple[int, ...]
+
+    @property
+    def is_fixed(self) -> bool:
+        return self.shape == self.next_shape
+
+
+class Graph:
+    def __init__(self) -> None:
+        self.nodes: list[NodeProto] = []
+        self.constants: list[TensorProto] = []
+        self._numbers = itertools.count()
+
+    def new_name(self) -> str:
+        return f"t{next(self._numbers)}"
+
+    def constant(self, value: Any) -> str:
+        array = np.asarray(value)
+        array = array.astype(np.float32 if array.dtype.kind == "f" else np.int64, copy=False)
+        self.constants.append(numpy_helper.from_array(array, self.new_name()))
+        return self.constants[-1].name
+
+    def add(
+        self, operator: str, *inputs: Any, outputs: list[str] | None = None, **attributes: Any
+    ) -> str:
+        """An input is a tensor, a name or a constant. Returns the name of the first output."""
+        given = (x.name if isinstance(x, Tensor) else x for x in inputs)
+        names = [x if isinstance(x, str) else self.constant(x) for x in given]
+        outputs = outputs or [self.new_name()]
+        self.nodes.append(helper.make_node(operator, names, outputs, **attributes))
+        return outputs[0]
+
+    def shape_of(self, tensor: Tensor) -> str:
+        """The shape for the batch at hand, as a value of the graph."""
+        slopes = np.subtract(tensor.next_shape, tensor.shape)
+        growth = self.add("Mul", self.add("Shape", INPUT, end=1), slopes)
+        return self.add("Add", growth, tensor.shape - TRACED_BATCHES[0] * slopes)
+
+    def reshape(self, x: Any, like: Tensor) -> str:
+        sizes = [a if a == b else -1 for a, b in zip(like.shape, like.next_shape, strict=True)]
+        shape = np.array(sizes, np.int64) if sizes.count(-1) <= 1 else self.shape_of(like)
+        return self.add("Reshape", x, shape)
+
+
+@dataclass
+class Call:
+    """One use of a Chainer function. `outputs` has, by position, those that are still alive."""
+
+    graph: Graph
+    function: Any
+    inputs: list[Tensor]
+    outputs: dict[int, Tensor]
+
+    @property
+    def x(self) -> Tensor:
+        return self.inputs[0]

@@ -1,0 +1,159 @@
+"""Vision transformers: ViT and DINOv2."""
+
+import functools
+from typing import Any
+
+import chainer
+import chainer.functions as F
+import chainer.links as L
+import numpy as np
+
+from cvfinetune import kernels
+from cvfinetune.errors import UserError
+from cvfinetune.kernels._units import _graph_if_needed
+from cvfinetune.models._base import HEAD_INITIALIZER, Arrays, Model, Stage
+from cvfinetune.models._vit_layouts import with_our_paths
+
+
+class _Uniform(chainer.Initializer):
+    """A deviation of 0.02, seeded by np.random. Chainer's Normal would take seconds for ViT-B."""
+
+    def __call__(self, array: Any) -> None:
+        values = np.random.default_rng(np.random.randint(2**31)).random(array.shape, np.float32)
+        values -= 0.5
+        values *= 0.02 * 12**0.5
+        chainer.backend.copyto(array, values.astype(array.dtype, copy=False))
+
+
+class _Learned(chainer.Link):
+    """One parameter. Named as a bias or as a norm's scale, it is spared weight decay."""
+
+    def __init__(self, name: str, initial: Any, *shape: int) -> None:
+        super().__init__()
+        self.add_param(name, shape, initializer=initial)
+
+
+class _Embedding(chainer.Chain):
+    """Images to tokens of shape (N, 1 + patches, width), the class token first."""
+
+    def __init__(self, width: int, patch: int, grid: int) -> None:
+        super().__init__()
+        self.patch, self.grid = patch, grid
+        with self.init_scope():
+            self.patches = L.Convolution2D(3, width, patch, patch, initialW=_Uniform())
+            self.token = _Learned("b", _Uniform(), width)
+            self.positions = _Learned("b", _Uniform(), 1 + grid * grid, width)
+
+    def forward(self, x: Any) -> Any:
+        if min(x.shape[2:]) < self.patch:
+            raise UserError(f"--input_size must be at least one patch, {self.patch} px.")
+        with _graph_if_needed([x], self):
+            patches = kernels.conv_unit(x, self.patches, relu=False)
+            n, width, rows, columns = patches.shape
+            patches = F.reshape(F.transpose(patches, (0, 2, 3, 1)), (n, rows * columns, width))
+            token = F.broadcast_to(self.token.b + self.positions.b[0], (n, 1, width))
+            return F.concat([token, patches + self._positions(rows, columns)])
+
+    def _positions(self, rows: int, columns: int) -> Any:
+        """The learned grid keeps its size, so that one set of weights serves every input size."""
+        grid, positions = self.grid, self.positions.b[1:]
+        if (rows, columns) == (grid, grid):
+            return positions
+        down, across = (
+            self.xp.asarray(_bicubic(grid, n), positions.dtype) for n in (rows, columns)
+        )
+        positions = F.matmul(down, F.reshape(positions, (grid, -1)))
+        positions = F.matmul(across[None], F.reshape(positions, (rows, grid, -1)))
+        return F.reshape(positions, (rows * columns, -1))
+
+
+@functools.lru_cache
+def _bicubic(old: int, new: int) -> np.ndarray:
+    """The matrix that resamples one axis as transformers does: Keys' kernel with a = -0.75."""
+    centres = (np.arange(new)[:, None] + 0.5) * old / new - 0.5
+    taps = np.floor(centres).astype(int) + np.arange(-1, 3)
+    t, a = np.abs(centres - taps), -0.75
+    weights = np.where(t <= 1, ((a + 2) * t - a - 3) * t * t + 1, a * (((t - 5) * t + 8) * t - 4))
+    matrix = np.zeros((new, old))
+    np.add.at(matrix, (np.arange(new)[:, None], taps.clip(0, old - 1)), weights)
+    return matrix
+
+
+class _Block(chainer.Chain):
+    def __init__(self, shape: dict[str, Any]) -> None:
+        super().__init__()
+        width, hidden = shape["width"], shape["hidden"]
+        self.heads, self.gated = shape["heads"], shape["gated"]
+        linear = functools.partial(L.Linear, initialW=_Uniform())
+        with self.init_scope():
+            self.norm1, self.norm2 = (L.LayerNormalization(width, shape["eps"]) for _ in range(2))
+            self.qkv = linear(width, 3 * width, nobias=not shape["qkv_bias"])
+            self.out = linear(width, width)
+            self.up = linear(width, 2 * hidden if self.gated else hidden)
+            self.down = linear(hidden, width)
+            self.scale1, self.scale2 = (
+                _Learned("gamma", 1, width) if shape["layer_scale"] else None for _ in range(2)
+            )
+
+    def forward(self, x: Any) -> Any:
+        scale1, scale2 = (getattr(link, "gamma", None) for link in (self.scale1, self.scale2))
+        x = kernels.attention_unit(x, self.norm1, self.qkv, self.out, self.heads, scale1)
+        return kernels.mlp_unit(x, self.norm2, self.up, self.down, scale2, gated=self.gated)
+
+
+class VisionTransformer(Model):
+    """Stages: embed, block01 and up, norm, pool and fc.
+
+    Args:
+        hidden: The width inside the MLP, which with `gated` is a SwiGLU.
+        grid: The patches along a side for which positions are learned.
+        pool_patches: Whether the head reads the patch tokens' mean beside the class token.
+    """
+
+    def __init__(
+        self,
+        n_classes: int = 1000,
+        *,
+        width: int,
+        depth: int,
+        heads: int,
+        hidden: int,
+        patch: int,
+        grid: int,
+        eps: float = 1e-6,
+        qkv_bias: bool = True,
+        gated: bool = False,
+        layer_scale: bool = False,
+        pool_patches: bool = False,
+    ) -> None:
+        super().__init__()
+        self.shape: dict[str, Any] = {"width": width, "depth": depth, "heads": heads}
+        self.shape |= {"hidden": hidden, "patch": patch, "grid": grid, "eps": eps, "gated": gated}
+        self.shape |= {"qkv_bias": qkv_bias, "layer_scale": layer_scale}
+        self.shape |= {"pool_patches": pool_patches}
+        # Two digits, since a keyword is a part of a path, and block1 would also mean block10.
+        self.block_names = [f"block{n + 1:02}" for n in range(depth)]
+        with self.init_scope():
+            self.embed = _Embedding(width, patch, grid)
+            for name in self.block_names:
+                setattr(self, name, _Block(self.shape))
+            self.norm = L.LayerNormalization(width, eps)
+            self.fc = L.Linear(width * (1 + pool_patches), n_classes, initialW=HEAD_INITIALIZER)
+
+    def stages(self) -> list[Stage]:
+        return [
+            *(Stage(name, self[name], (name,)) for name in ("embed", *self.block_names)),
+            Stage("norm", lambda x: kernels.layer_norm(x, self.norm), ("norm",)),
+            Stage("pool", self._pool),
+            Stage("fc", lambda x: kernels.linear(x, self.fc), ("fc",)),
+        ]
+
+    def _pool(self, tokens: Any) -> Any:
+        with _graph_if_needed([tokens]):
+            tokens = chainer.as_variable(tokens)
+            if not self.shape["pool_patches"]:
+                return tokens[:, 0]
+            return F.concat([tokens[:, 0], F.mean(tokens[:, 1:], axis=1)])
+
+    def adapt_to(self, arrays: Arrays) -> Arrays:
+        return with_our_paths(arrays)

@@ -1,0 +1,98 @@
+"""report.html: one page that needs no other file, no network and no script."""
+
+import base64
+import io
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from cvfinetune._storage import replacing
+from cvfinetune.data import read_image
+from cvfinetune.errors import UserError
+from cvfinetune.inference import Evaluation
+from cvfinetune.inference._evaluation import NO_CLASS, percent
+from cvfinetune.training.extensions._plots import draw
+
+_PAIRS, _MISTAKES, _THUMBNAIL_SIDE = 20, 48, 240
+
+
+def write_report(evaluation: Evaluation, path: str | os.PathLike[str]) -> None:
+    """Write the scores, the run's curves, the confusion matrix and the worst mistakes as HTML."""
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"percent": percent, "thumbnail": _thumbnail}
+    confusion = evaluation.confusion
+    mistakes = [outcome for outcome in evaluation.outcomes if outcome.label != outcome.predicted]
+    page = environment.get_template("report.html").render(
+        evaluation=evaluation,
+        headline=evaluation._headline(),
+        notes=evaluation._notes(),
+        per_class=evaluation.per_class,
+        curves=_curves(evaluation.log),
+        matrix=_matrix(evaluation),
+        pairs=[(*pair, n) for pair, n in confusion.most_common() if pair[0] != pair[1]][:_PAIRS],
+        n_mistakes=len(mistakes),
+        mistakes=sorted(mistakes, key=lambda outcome: outcome.label_probability)[:_MISTAKES],
+        no_class=NO_CLASS,
+    )
+    with replacing(Path(path).expanduser()) as file:
+        file.write(page.encode(errors="replace"))  # a file's name need not be valid Unicode
+
+
+def _matrix(evaluation: Evaluation) -> dict[str, Any]:
+    """Only cells with photos are listed, so the page grows with the photos and not the square."""
+    per_class, confusion = evaluation.per_class, evaluation.confusion
+    columns: list[str | None] = list(per_class)
+    if any(predicted is None for _, predicted in confusion):
+        columns.append(None)
+    place = {name: n for n, name in enumerate(columns)}
+    cells = [
+        {
+            "row": place[label],
+            "column": place[predicted],
+            "count": count,
+            "share": count / per_class[label].photos,
+            "title": f"{label} taken for {predicted or NO_CLASS}: {count} of "
+            f"{per_class[label].photos}",
+        }
+        for (label, predicted), count in confusion.items()
+    ]
+    return {"columns": columns, "cells": cells, "digits": len(str(max(confusion.values())))}
+
+
+def _curves(log: list[dict[str, Any]]) -> dict[str, str]:
+    images = {}
+    with tempfile.TemporaryDirectory() as folder:
+        for name in ("accuracy", "loss"):
+            keys = {"training": f"main/{name}", "validation": f"val/main/{name}"}
+            curves = {
+                split: points
+                for split, key in keys.items()
+                if (points := [(row["epoch"], row[key]) for row in log if key in row])
+            }
+            if curves:
+                draw(path := Path(folder, f"{name}.png"), curves, "epoch", name)
+                images[name] = _address("png", path.read_bytes())
+    return images
+
+
+def _thumbnail(path: str) -> str | None:
+    try:
+        image = read_image(path, _THUMBNAIL_SIDE)
+    except UserError:  # it has gone since it was scored
+        return None
+    image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
+    image.save(buffer := io.BytesIO(), "JPEG", quality=80, comment=b"")
+    return _address("jpeg", buffer.getvalue())
+
+
+def _address(kind: str, content: bytes) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
