@@ -47,6 +47,9 @@ class Ranks:
     def average(self, arrays: Sequence[Any]) -> None:
         """Replace each array by its mean over the ranks."""
 
+    def share_weights(self, link: Any) -> None:
+        """Give every rank the first one's parameters."""
+
     def abort_at_exit(self) -> None:
         """End the other ranks when this one ends, for they would wait for it forever."""
 
@@ -75,6 +78,9 @@ class _MPIRanks(Ranks):
         # ChainerMN averages a link's gradients in place, so the arrays pose as those.
         params = [(n, SimpleNamespace(data=a, grad=a)) for n, a in enumerate(arrays)]
         self.comm.multi_node_mean_grad(SimpleNamespace(namedparams=lambda: params))
+
+    def share_weights(self, link: Any) -> None:
+        self.comm.bcast_data(link)
 
     def abort_at_exit(self) -> None:
         from mpi4py.run import set_abort_status

@@ -2,6 +2,7 @@
 
 import os
 import platform
+from collections.abc import Iterator
 from importlib import metadata
 from typing import Any
 
@@ -11,7 +12,7 @@ import threadpoolctl
 import cvfinetune
 from cvfinetune import kernels
 from cvfinetune._ranks import Ranks, join, launched_size, world
-from cvfinetune.errors import UserError
+from cvfinetune.errors import UserError, first_few
 from cvfinetune.options import Options
 
 
@@ -22,6 +23,8 @@ def join_ranks(options: Options, mpi: bool, comm: Any) -> Ranks:
     if on_gpu:
         _gpu_count()
     ranks = join(on_gpu=on_gpu, comm=comm)
+    for name, values in _differences(options, ranks):
+        raise UserError(f"The ranks of one job need the same --{name}, but have {values}.")
     if "OMP_NUM_THREADS" not in os.environ:
         # A launcher may have pinned ranks to cores of their own already.
         cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
@@ -30,6 +33,13 @@ def join_ranks(options: Options, mpi: bool, comm: Any) -> Ranks:
         kernels.set_threads(threads)
         threadpoolctl.threadpool_limits(threads, "blas")
     return ranks
+
+
+def _differences(options: Options, ranks: Ranks) -> Iterator[tuple[str, str]]:
+    everyone = ranks.gather(vars(options))
+    for name in vars(options).keys() - {"data", "gpu", "n_jobs", "logfile"}:
+        if any(theirs[name] != everyone[0][name] for theirs in everyone):
+            yield name, first_few(theirs[name] for theirs in everyone)
 
 
 def select_device(ids: list[int], ranks: Ranks) -> chainer.backend.Device:

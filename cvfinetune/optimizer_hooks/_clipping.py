@@ -31,4 +31,4 @@ class GradientClipping:
         norm = float(xp.sqrt(squares))
         if norm > self.threshold:
             for param in params:
-                param.grad *= self.threshold / norm
+                param.grad = param.grad * (self.threshold / norm)  # it may be read-only

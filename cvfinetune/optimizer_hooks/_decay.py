@@ -54,4 +54,6 @@ class _PendingDecay:
         if rate and scaled_by:
             param.array *= 1 - rate * float(getattr(rule.hyperparam, scaled_by))
         elif rate:
-            param.grad += rate * param.array
+            decayed = rate * param.array
+            decayed += param.grad  # the gradient itself may be read-only, or another's too
+            param.grad = decayed

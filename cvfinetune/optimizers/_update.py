@@ -63,6 +63,8 @@ class Update:
                 "This updater computes the gradients itself, so --mixup, --cutmix and "
                 "--precision mixed cannot act. Let it call optimizer.update(loss_func, *arrays)."
             )
+        if self._optimizer.t == 0:  # only now, since a link may draw its weights at its first call
+            ranks.share_weights(target)
         if ranks.size > 1 or self.loss_scale:
             self._optimizer.reallocate_cleared_grads()
             gradients = [_dense_gradient(param) for param in target.params() if is_trained(param)]
@@ -126,9 +128,8 @@ def diverged(what: str, value: float, step: int) -> UserError:
 
 
 def _dense_gradient(param: chainer.Parameter) -> Any:
-    """Ranks exchange memory, so all must lay a gradient out alike."""
-    if not param.grad.flags.c_contiguous:
-        param.grad = param.grad.copy(order="C")
+    """The gradient as an array of its own, to change in place, laid out alike on all ranks."""
+    param.grad = param.grad.copy(order="C")
     return param.grad
 
 
