@@ -130,11 +130,11 @@ class Options:
     center_crop_on_val: bool = _evaluation.switch("crop the centre, also for weights that squash")
     only_eval: bool = _evaluation.switch("validate and stop", effect=Effect.NONE)
     init_eval: bool = _evaluation.switch("validate before training too", effect=Effect.NONE)
+    eval_every: int = _evaluation(1, v.POSITIVE_COUNT, "epochs between validations", metavar="N")
     monitor: str = _evaluation(
         "val/main/accuracy", v.text, "what picks clf_best.npz and stops early", metavar="KEY")
     early_stopping: int | None = _evaluation(
-        None, v.POSITIVE_COUNT, "stop after so many epochs without a gain", bare=3,
-        metavar="EPOCHS")
+        None, v.POSITIVE_COUNT, "stop after N validations without a gain", bare=3, metavar="N")
 
     output: str = _output(v.DefaultOutput(".out"), v.path, "the run's folder", short="-o")
     overwrite: bool = _output.switch("replace a run in that folder", effect=Effect.INVOCATION)

@@ -212,6 +212,11 @@ def test_odd_batches_train(jobs, batch_size, steps):
     assert all(np.isfinite(array).all() for array in run.weights().values())
 
 
+def test_validation_every_few_epochs_and_at_the_end(jobs):
+    run = jobs.train("-e 5 --eval_every 2")
+    assert [row["epoch"] for row in run.log if "val/main/loss" in row] == [2, 4, 5]
+
+
 def test_early_stopping(jobs):
     run = jobs.train("-mt tiny.Plain -lr 0 -e 9 --early_stopping 2 --monitor val/main/loss")
     assert len(run.log) == 3

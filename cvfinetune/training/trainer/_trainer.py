@@ -31,7 +31,6 @@ _logger = logging.getLogger(__name__)
 DEFAULT_INTERVALS = {
     "print": (1, "epoch"),
     "log": (1, "epoch"),
-    "eval": (1, "epoch"),
     "snapshot": (10, "epoch"),
 }
 
@@ -61,7 +60,7 @@ class Trainer(chainer.training.Trainer):
 
         intervals = {**DEFAULT_INTERVALS, **intervals}
         if evaluator is not None:
-            self._add_validation(evaluator, intervals["eval"])
+            self._add_validation(evaluator, intervals.get("eval", self._is_validation_due))
         if options.changed("only_head", "freeze", "unfreeze") or options.warm_up:
             frozen = ["backbone"] * options.only_head + options.freeze
             self.extend(extensions.Freeze(frozen, options.unfreeze_epochs, options.warm_up or 0))
@@ -144,6 +143,11 @@ class Trainer(chainer.training.Trainer):
             _logger.info("%s sets the rate, in place of the step schedule and its flags.", own[0])
             rates = {}
         return extensions.Scheduler(rates, groups=plan.group_schedules(options))
+
+    def _is_validation_due(self, trainer: chainer.training.Trainer) -> bool:
+        epoch, options = self.updater.epoch, self.options
+        is_last = epoch == options.total_epochs
+        return self.updater.is_new_epoch and (is_last or epoch % options.eval_every == 0)
 
     def _add_validation(self, evaluator: Any, trigger: Any) -> None:
         options = self.options
