@@ -1,1 +1,1 @@
-"""The build step that puts Chainer and cvargparse into our wheel. It is not installed."""
+"""The build step that puts Chainer and its companions into our wheel. It is not installed."""

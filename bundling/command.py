@@ -1,8 +1,10 @@
-"""Download the two releases, fix them and place them in the wheel."""
+"""Download the releases, fix them and place them in the wheel."""
 
 import shutil
 import subprocess
 import sys
+import tarfile
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +27,8 @@ class BuildWithBundle(build_py):
         bundle = root / FOLDER
         shutil.rmtree(bundle, ignore_errors=True)
         try:
-            _download(bundle)
+            _pip("install", "releases.txt", "--no-user", "--no-compile", "--target", bundle)
+            _unpack_chainercv(bundle)
             _replace_metadata_with_notices(bundle)
             for fix in read_fixes():
                 fix.apply(bundle)
@@ -35,17 +38,32 @@ class BuildWithBundle(build_py):
             raise SystemExit(f"Could not bundle Chainer: {error}") from error
 
 
-def _download(bundle: Path) -> None:
+def _pip(command: str, requirements: str, *arguments: str | Path) -> None:
     # Without --no-cache-dir, an unfixed Chainer wheel would stay in the user's pip cache.
-    flags = "--no-deps --no-build-isolation --require-hashes --no-user --no-compile --no-cache-dir"
-    pip = [sys.executable, "-m", "pip", "install", *flags.split()]
-    subprocess.run([*pip, "--target", bundle, "-r", _HERE / "releases.txt"], check=True)
+    flags = "--no-deps --no-build-isolation --require-hashes --no-cache-dir"
+    pip = [sys.executable, "-m", "pip", command, *flags.split()]
+    subprocess.run([*pip, *arguments, "-r", _HERE / requirements], check=True)
+
+
+def _unpack_chainercv(bundle: Path) -> None:
+    """Installing it would need a compiler, for one function that a fix does without."""
+    with tempfile.TemporaryDirectory() as folder:
+        # Without --use-pep517, older pips would fetch NumPy just to read the metadata.
+        _pip("download", "chainercv.txt", "--use-pep517", "--dest", folder)
+        with tarfile.open(next(Path(folder).glob("*.tar.gz"))) as archive:
+            for member in archive:
+                name = member.name.partition("/")[2]
+                is_module = name.startswith("chainercv/") and name.endswith(".py")
+                if is_module and (source := archive.extractfile(member)):
+                    (bundle / name).parent.mkdir(parents=True, exist_ok=True)
+                    (bundle / name).write_bytes(source.read())
 
 
 def _replace_metadata_with_notices(bundle: Path) -> None:
-    """With their metadata, `pip freeze` would list two releases that pip cannot install."""
-    (licence,) = bundle.glob("chainer-*.dist-info/**/LICENSE")
-    shutil.copyfile(licence, bundle / "LICENSE.chainer")
+    """With their metadata, `pip freeze` would list releases that pip cannot install."""
+    for name in ("chainer", "chainercv2"):
+        (licence,) = bundle.glob(f"{name}-*.dist-info/**/LICENSE*")
+        shutil.copyfile(licence, bundle / f"LICENSE.{name}")
     shutil.copyfile(_HERE / "NOTICE.txt", bundle / "NOTICE.txt")
     for metadata in list(bundle.glob("*.dist-info")):
         shutil.rmtree(metadata)

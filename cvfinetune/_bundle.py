@@ -1,11 +1,13 @@
-"""Make the bundled Chainer importable, and say so when another one hides it."""
+"""Make the bundled Chainer importable, and say so when other packages get in the way."""
 
 import logging
 import sys
+from importlib.metadata import distributions
 from importlib.util import find_spec
 from pathlib import Path
 
 _FOLDER = "_cvfinetune_bundle"
+_REPLACED = ("cvmodelz", "cvdatasets", "chainer_addons")
 
 
 def activate() -> None:
@@ -20,4 +22,11 @@ def activate() -> None:
             "The Chainer in %s hides the one that comes with cvfinetune, and lacks its fixes for "
             "current Python, NumPy and CuPy. Remove it with `pip uninstall chainer`.",
             Path(spec.origin).parent,
+        )
+    if old := " ".join(name for name in _REPLACED if any(distributions(name=name))):
+        logging.getLogger(__name__).warning(
+            "Packages for cvfinetune 0.12 are installed, whose files hide or overwrite those of "
+            "this release. Run `pip uninstall %s`, and then install cvfinetune again with "
+            "--force-reinstall.",
+            old,
         )

@@ -54,8 +54,17 @@ def test_a_foreign_chainer_is_named(tmp_path, imports):
     assert "pip uninstall chainer" in message
 
 
+def test_companions_of_the_old_release_are_named(tmp_path):
+    for name in ("cvmodelz", "chainer_addons"):
+        (tmp_path / f"site/{name}-0.4.0.dist-info").mkdir(parents=True)
+        (tmp_path / f"site/{name}-0.4.0.dist-info/METADATA").write_text(f"Name: {name}\n")
+    message = python("import cvfinetune", tmp_path, path=[tmp_path / "site"]).stderr
+    assert "`pip uninstall cvmodelz chainer_addons`" in message
+
+
 def test_the_bundle_has_licences_and_no_metadata():
     assert "Preferred Networks" in (BUNDLE / "LICENSE.chainer").read_text()
+    assert "MIT" in (BUNDLE / "LICENSE.chainercv2").read_text(encoding="utf-8")
     assert "cvargparse" in (BUNDLE / "NOTICE.txt").read_text(encoding="utf-8")
     assert list(importlib.metadata.distributions(path=[str(BUNDLE)])) == []
 

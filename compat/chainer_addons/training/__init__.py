@@ -1,0 +1,5 @@
+"""Updaters."""
+
+from chainer_addons.training.updater import MiniBatchUpdater
+
+__all__ = ["MiniBatchUpdater"]
