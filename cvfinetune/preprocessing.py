@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any
 
@@ -40,6 +40,7 @@ class Preprocessing:
         white: The value of a white pixel before `mean` and `std` apply.
         mean, std: Per channel, in `channel_order`.
         reduced_decode: Whether JPEGs may be decoded at 1/2, 1/4 or 1/8 of their size.
+        mirror: Whether left and right are swapped, as for 0.12's ResNet and VGG weights.
     """
 
     size: int = 224
@@ -51,6 +52,7 @@ class Preprocessing:
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
     reduced_decode: bool = False
+    mirror: bool = False
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -94,6 +96,12 @@ class Preprocessing:
             return None
         return self.size if self.framing == "squash" else int(self.size / self.crop_fraction)
 
+    def as_bgr(self) -> "Preprocessing":
+        """The same, with blue first. Each colour keeps its mean and deviation."""
+        if self.channel_order == "BGR":
+            return self
+        return replace(self, channel_order="BGR", mean=self.mean[::-1], std=self.std[::-1])
+
     def frame(self, image: Image.Image, size: int | Iterable[int] | None = None) -> Image.Image:
         """The first half of a call: scale and crop an RGB image."""
         size = self.size if size is None else size
@@ -115,6 +123,8 @@ class Preprocessing:
 
     def normalize(self, image: Image.Image) -> np.ndarray:
         """The second half of a call: an RGB image as float32 of shape (3, height, width)."""
+        if self.mirror:
+            image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
         planes = np.empty((3, image.height, image.width), np.float32)
         for i, band in enumerate(self.channel_order):
             pixels = np.frombuffer(image.tobytes("raw", band), np.uint8)

@@ -2,16 +2,21 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, ClassVar
 
 import chainer
+import chainer.functions as F
 import numpy as np
 
+from cvfinetune import kernels
 from cvfinetune.errors import UserError, nearest
 from cvfinetune.preprocessing import Preprocessing
 
 Arrays = Mapping[str, np.ndarray]
 HEAD_INITIALIZER = chainer.initializers.Normal(0.01)
+# Over a whole map there is no padding, which is all that sets the three averages apart.
+_POOLINGS = ("g_avg", "avg", "tf_avg", "max")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,10 +40,14 @@ class Model(chainer.Chain):
     input_sizes: ClassVar[tuple[int, int]] = (224, 448)
     """What `infer` and `infer_big` stand for."""
 
+    min_size: ClassVar[int] = 0
+    """The shortest image side that it takes, where it has a limit."""
+
     def __init__(self) -> None:
         super().__init__()
         self.model_type = type(self).__name__
         self.variant: str | None = None
+        self.pooling = "g_avg"
         self.preprocessing = Preprocessing(size=self.input_sizes[0])
         self.class_names: list[str | None] | None = None  # by row; None where no class has it
 
@@ -55,9 +64,29 @@ class Model(chainer.Chain):
         first, last = names.index(start or names[0]), names.index(layer_name or names[-1])
         if first > last:
             raise UserError(f"The stage {start!r} comes after {layer_name!r}.")
+        if first == 0 and self.min_size and min(x.shape[2:]) < self.min_size:
+            raise UserError(
+                f"{self.model_type} needs images of at least {self.min_size} px, not "
+                f"{min(x.shape[2:])} (--input_size)."
+            )
         for stage in stages[first : last + 1]:
             x = stage.run(x)
         return x
+
+    def global_pool(self, x: Any) -> Any:
+        """A stage that gives one number for each channel, in the way that `set_pooling` chose."""
+        if self.pooling == "max":
+            maxima = kernels.max_pool(x, x.shape[2:], 1)
+            return F.cast(F.reshape(maxima, x.shape[:2]), np.float32)
+        return kernels.global_average_pool(x)
+
+    def set_pooling(self, name: str) -> None:
+        """Choose the pooling before the head: "max", or "g_avg", "avg" or "tf_avg" for the mean."""
+        if name not in _POOLINGS:
+            raise UserError(f"There is no pooling {name!r} (--pooling). {nearest(name, _POOLINGS)}")
+        if name != "g_avg" and all(stage.run != self.global_pool for stage in self.stages()):
+            raise UserError(f"{self.model_type} has no pooling for --pooling {name} to replace.")
+        self.pooling = name
 
     def prepare(self, image: Any, size: Any = None) -> np.ndarray:
         """An image as these weights expect it: float32 of shape (3, size, size)."""
@@ -95,6 +124,10 @@ class Model(chainer.Chain):
             head.b.initialize((n_classes,))
         self.class_names = None
 
+    def published_weights(self) -> Path | None:
+        """The file with its ImageNet weights, for a model that has them elsewhere than the hub."""
+        return None
+
     def adapt_to(self, arrays: Arrays) -> Arrays:
         """Become the variant that a file's arrays belong to, and return them under our paths."""
         return arrays
@@ -109,6 +142,7 @@ class Model(chainer.Chain):
         return {
             "model_type": self.model_type,
             "variant": self.variant,
+            "pooling": self.pooling,
             "preprocessing": dataclasses.asdict(self.preprocessing),
             "class_names": self.class_names,
         }

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import chainer
 import chainer.functions as F
@@ -16,6 +16,9 @@ from cvfinetune.models._weights import Weights, save_weights
 
 class Classifier(chainer.Chain):
     """`classifier(images, labels)` reports `loss` and the `evaluations`, and returns the loss."""
+
+    model_names: ClassVar[tuple[str, ...]] = ("model",)
+    """The models that a weight file fills. One that the file lacks starts as the first does."""
 
     def __init__(
         self,
@@ -85,7 +88,8 @@ class Classifier(chainer.Chain):
         """
         Weights.read(path).load_into(self, keep_head=not finetune)
         if finetune:
-            self.model.reinitialize_clf(n_classes or self.n_classes)
+            for name in self.model_names:
+                self[name].reinitialize_clf(n_classes or self.n_classes)
         elif n_classes not in (None, self.n_classes):
             raise UserError(
                 f"The head in {path} has {self.n_classes} rows, and not {n_classes}. "

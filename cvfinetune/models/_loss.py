@@ -1,4 +1,4 @@
-"""The classification loss."""
+"""The classification losses."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -32,6 +32,15 @@ class CrossEntropy:
             weights = logits.xp.asarray(self.class_weights, np.float32)
             targets *= (wanted * weights).sum(1, keepdims=True)
         return F.sum(F.log_softmax(logits) * targets) / -n_images
+
+
+def hinge(logits: chainer.Variable, labels: Any, class_weight: Any = None) -> chainer.Variable:
+    """One against all: max(0, 1 - margin), summed over the rows and averaged over images."""
+    wanted = as_probabilities(labels, logits.shape[1])
+    losses = F.relu(1 - F.cast(logits, np.float32) * (2 * wanted - 1))
+    if class_weight is not None:
+        losses *= (wanted * class_weight).sum(1, keepdims=True)
+    return F.sum(losses) / len(logits)
 
 
 def as_probabilities(labels: Any, n_rows: int) -> Any:

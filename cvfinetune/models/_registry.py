@@ -7,10 +7,13 @@ from typing import Any, ClassVar
 
 from cvfinetune.errors import UserError, nearest
 from cvfinetune.models._base import Model
+from cvfinetune.models._chainercv2 import CHAINERCV2_MODELS
 from cvfinetune.models._config import description_beside
 from cvfinetune.models._hub import download_weights, fetch_configs, is_hub_id
+from cvfinetune.models._inception import InceptionV3, InceptionV3HD
 from cvfinetune.models._published import published_class, read_architecture
-from cvfinetune.models._resnet import ResNet18, ResNet34, ResNet50, ResNet101, ResNet152
+from cvfinetune.models._resnet import RESNETS
+from cvfinetune.models._vgg import VGG16, VGG19
 from cvfinetune.models._weights import Weights
 from cvfinetune.preprocessing import Preprocessing
 
@@ -20,8 +23,8 @@ class ModelFactory:
 
     _classes: ClassVar[dict[str, type[Model]]] = {
         f"cvmodelz.{cls.__name__}": cls
-        for cls in (ResNet18, ResNet34, ResNet50, ResNet101, ResNet152)
-    }
+        for cls in (*RESNETS, InceptionV3, InceptionV3HD, VGG16, VGG19)
+    } | CHAINERCV2_MODELS
 
     @classmethod
     def register(cls, model_type: str, model_cls: type[Model]) -> None:
@@ -104,7 +107,8 @@ class ModelFactory:
                 f"{weights.source} holds a {name}, which is not registered. From Python, call "
                 "ModelFactory.register before cvfinetune.load or cvfinetune.cli.main."
             )
-        model = model_cls(n_classes=len(weights.description.get("class_names") or range(1000)))
+        head = {"n_classes": len(weights.description.get("class_names") or range(1000))}
+        model = model_cls(**head)
         model.model_type = name
         _fill(model, weights)
         return model

@@ -11,7 +11,7 @@ from cvfinetune.models._base import HEAD_INITIALIZER, Arrays, Model, Stage
 from cvfinetune.preprocessing import Preprocessing
 
 _WIDTHS = {"res2": 64, "res3": 128, "res4": 256, "res5": 512}
-_CAFFE_PREPROCESSING = Preprocessing(
+CAFFE_PREPROCESSING = Preprocessing(
     framing="squash",
     crop_fraction=1.0,
     interpolation="bicubic",
@@ -86,32 +86,36 @@ def _block_name(index: int) -> str:
 class _ResNet(Model):
     """Starts as the "torch" variant, and becomes "caffe" when it is given such weights.
 
+    One that has no weights on the hub starts as "caffe".
+
     Caffe's strides in a block's first convolution and not its 3x3 one, has an unpadded max pool,
     another epsilon, and takes BGR. Its stem has a bias, by which a file tells its variant.
     """
 
     block_counts: ClassVar[tuple[int, int, int, int]]
     bottleneck: ClassVar[bool] = True
+    strides: ClassVar[tuple[int, int, int, int]] = (1, 2, 2, 2)
 
-    def __init__(self, n_classes: int = 1000) -> None:
+    def __init__(self, n_classes: int = 1000, pooling: str = "g_avg") -> None:
         super().__init__()
         with self.init_scope():
             self.conv1 = _convolution(3, 64, 7, 2)
             self.bn1 = L.BatchNormalization(64)
             inputs = 64
-            for (name, width), count in zip(_WIDTHS.items(), self.block_counts, strict=True):
-                stride = 1 if name == "res2" else 2
+            layout = zip(_WIDTHS.items(), self.block_counts, self.strides, strict=True)
+            for (name, width), count, stride in layout:
                 setattr(self, name, _Blocks(count, inputs, width, stride, self.bottleneck))
                 inputs = self[name].a.outputs
             self.fc6 = L.Linear(inputs, n_classes, initialW=HEAD_INITIALIZER)
-        self._become("torch")
+        self._become("torch" if self.hub_id else "caffe")
+        self.set_pooling(pooling)
 
     def stages(self) -> list[Stage]:
         return [
             Stage("conv1", lambda x: kernels.conv_unit(x, self.conv1, self.bn1), ("conv1", "bn1")),
             Stage("pool1", self._max_pool),
             *(Stage(name, self[name], (name,)) for name in _WIDTHS),
-            Stage("pool5", kernels.global_average_pool),
+            Stage("pool5", self.global_pool),
             Stage("fc6", lambda x: kernels.linear(x, self.fc6), ("fc6",)),
         ]
 
@@ -128,7 +132,7 @@ class _ResNet(Model):
         if variant == self.variant:
             return
         self.variant, caffe = variant, variant == "caffe"
-        self.preprocessing = _CAFFE_PREPROCESSING if caffe else Preprocessing()
+        self.preprocessing = CAFFE_PREPROCESSING if caffe else Preprocessing()
         for link in self.links():
             if isinstance(link, L.BatchNormalization):
                 link.eps = 2e-5 if caffe else 1e-5
@@ -144,7 +148,7 @@ class _ResNet(Model):
     def identify(cls, arrays: Arrays) -> str | None:
         bottleneck = "layer1.0.conv3.weight" in arrays or "res2/a/conv4/W" in arrays
         paths = (_our_path(key, bottleneck) for key in arrays)
-        blocks = sum(bool(re.fullmatch(r"res\d/\w+/conv1/W", path)) for path in paths)
+        blocks = len({match[0] for path in paths if (match := re.match(r"res\d/\w+/", path))})
         return f"ResNet-{blocks * (3 if bottleneck else 2) + 2}" if blocks else None
 
 
@@ -172,8 +176,24 @@ class ResNet34(_ResNet):
     block_counts, bottleneck, hub_id = (3, 4, 6, 3), False, "timm/resnet34.a1_in1k"
 
 
+class ResNet35(_ResNet):
+    block_counts = (2, 3, 3, 3)
+
+
+class ResNet35HD(ResNet35):
+    """With maps of four times the side, since the last two stages do not downsample."""
+
+    strides = (1, 2, 1, 1)
+
+
 class ResNet50(_ResNet):
     block_counts, hub_id = (3, 4, 6, 3), "timm/resnet50.a1_in1k"
+
+
+class ResNet50HD(ResNet50):
+    """With maps of four times the side, since the last two stages do not downsample."""
+
+    strides = (1, 2, 1, 1)
 
 
 class ResNet101(_ResNet):
@@ -182,3 +202,6 @@ class ResNet101(_ResNet):
 
 class ResNet152(_ResNet):
     block_counts, hub_id = (3, 8, 36, 3), "timm/resnet152.a1_in1k"
+
+
+RESNETS = (ResNet18, ResNet34, ResNet35, ResNet35HD, ResNet50, ResNet50HD, ResNet101, ResNet152)

@@ -1,7 +1,8 @@
 """Weights and their meaning: read from any file that holds them, and put into a model."""
 
 import logging
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,6 +14,7 @@ from cvfinetune._storage import Archive, RunFolder, read_checkpoint, restore, st
 from cvfinetune.errors import UserError, first_few
 from cvfinetune.models._base import Arrays, Model, models_in
 from cvfinetune.models._config import description_beside
+from cvfinetune.models._slim import from_slim, is_slim
 from cvfinetune.preprocessing import Preprocessing
 
 _logger = logging.getLogger(__name__)
@@ -26,16 +28,27 @@ class Weights:
     source: str
     arrays: dict[str, np.ndarray]
     description: dict[str, Any]
+    maybe_mirrored: bool = False  # a file that 0.12 trained, which does not say how
+
+    def __fspath__(self) -> str:
+        return self.source
 
     @classmethod
-    def read(cls, path: str | Path) -> Self:
+    def read(cls, path: str | os.PathLike[str]) -> "Weights":
         """Open an npz or safetensors file, a checkpoint, or a run folder."""
+        if isinstance(path, Weights):
+            return path
         path = Path(path).expanduser()
         if path.is_dir():
             run = RunFolder(path)
             if run.all_checkpoints() or not run.final.exists():
                 return cls.of_archive(path, read_checkpoint(path))
             path = run.final
+        if path.suffix.lower() in (".h5", ".hdf5", ".keras"):
+            raise UserError(
+                f"{path}: Keras .h5 weights are not supported. Give an npz or safetensors file; "
+                "cvfinetune 0.12 writes an npz from this one with `model.save`."
+            )
         if not path.is_file():
             raise UserError(f"The weights file {path} does not exist.")
         if path.suffix == ".safetensors":
@@ -51,38 +64,81 @@ class Weights:
             for key, array in archive.arrays.items()
             if key.startswith(prefix)
         }
-        return cls(str(source), _in_classifier(arrays), archive.meta.get("model") or {})
+        if is_slim(arrays):
+            arrays = from_slim(arrays, source)
+        is_imagenet = any(np.size(arrays.get(key, ())) == 1000 for key in ("fc6/b", "fc8/b"))
+        description = archive.meta.get("model") or {}
+        return cls(
+            str(source), _in_classifier(arrays), description, not (description or is_imagenet)
+        )
+
+    def below(self, prefix: str) -> "Weights":
+        """The weights of the model, or the classifier, whose keys begin with `prefix`."""
+        if not (prefix := prefix.strip("/")):
+            return self
+        for start in (f"{prefix}/", f"{_MODEL}{prefix}/"):
+            if inside := _below(self.arrays, start):
+                beside = {k: v for k, v in self.arrays.items() if not k.startswith(_MODEL)}
+                kept = beside if start.startswith(_MODEL) else {}
+                return replace(self, arrays=kept | _in_classifier(inside))
+        raise UserError(
+            f"{self.source} has no keys that begin with {prefix}/ (--load_path). It has "
+            f"{first_few(self.model_arrays, 3)}."
+        )
 
     @property
     def model_arrays(self) -> dict[str, np.ndarray]:
-        return {k.removeprefix(_MODEL): v for k, v in self.arrays.items() if k.startswith(_MODEL)}
+        return _below(self.arrays, _MODEL)
 
-    def load_into(self, target: chainer.Link, *, keep_head: bool) -> None:
-        """Fill a model or a classifier. Without `keep_head`, its head stays as it is."""
-        model = target if isinstance(target, Model) else target.model
+    def configure(self, model: Model, *, keep_head: bool, name: str = "model") -> Arrays:
+        """Give a model all that the weights mean, and return the arrays that are for it."""
         head = f"{model.clf_layer_name}/"
-        arrays = dict(model.adapt_to(self.model_arrays))
-        if not keep_head:
-            arrays = {key: array for key, array in arrays.items() if not key.startswith(head)}
-        elif f"{head}W" in arrays:
-            model.reinitialize_clf(*arrays[f"{head}W"].shape[:2])
-        self._check_fit(model, arrays, optional=() if keep_head else (head,))
-        restore(model, arrays)
+        arrays = model.adapt_to(_below(self.arrays, f"{name}/") or self.model_arrays)
         if "preprocessing" in self.description:
             model.preprocessing = Preprocessing(**self.description["preprocessing"])
-        if keep_head:
-            model.class_names = self.description.get("class_names")
-        self._load_extras(target, keep_head)
+        if not keep_head:
+            return {key: array for key, array in arrays.items() if not key.startswith(head)}
+        if np.ndim(arrays.get(f"{head}W", 0)) == 2:
+            model.reinitialize_clf(*arrays[f"{head}W"].shape)
+        model.class_names = self.description.get("class_names")
+        model.pooling = self.description.get("pooling", model.pooling)
+        return arrays
 
-    def _check_fit(self, model: Model, arrays: Arrays, optional: tuple[str, ...]) -> None:
-        shapes = {key: array.shape for key, array in state_of(model).items()}
+    def load_into(self, target: chainer.Link, *, keep_head: bool, strict: bool = True) -> None:
+        """Fill a model or a classifier. Without `keep_head`, its head stays as it is.
+
+        Unless `strict`, a file of the right architecture may lack a few tensors, or have more.
+        """
+        names = getattr(target, "model_names", ("model",))
+        for name in names:
+            model = target if isinstance(target, Model) else getattr(target, name)
+            arrays = self.configure(model, keep_head=keep_head, name=name)
+            head = f"{model.clf_layer_name}/"
+            self._check_fit(model, arrays, optional=() if keep_head else (head,), strict=strict)
+            restore(model, arrays)
+        self._load_extras(target, tuple(f"{name}/" for name in names), keep_head)
+        if self.maybe_mirrored and model.variant == "caffe":
+            _logger.warning(
+                "%s may be from cvfinetune 0.12, which trained ResNets and VGGs on mirrored images "
+                "unless --swap_channels was set. --legacy_mirror reproduces that.",
+                self.source,
+            )
+
+    def _check_fit(
+        self, model: Model, arrays: Arrays, optional: tuple[str, ...], strict: bool
+    ) -> None:
+        state = state_of(model)
         unborn = {path[1:] for path, param in model.namedparams() if param.array is None}
-        needed = [key for key in shapes if not key.startswith(optional) and key[-2:] != "/N"]
+        needed = [key for key in state if not key.startswith(optional) and key[-2:] != "/N"]
+        missing = [key for key in needed if key not in arrays]
+        unknown = [key for key in arrays if key not in state and key not in unborn]
+        misshapen = [k for k in state if k in arrays and arrays[k].shape != state[k].shape]
+        damaged = [key for key, array in arrays.items() if not _finite(array)]
         problems = {
-            "missing": [key for key in needed if key not in arrays],
-            "of another shape": [k for k in shapes if k in arrays and arrays[k].shape != shapes[k]],
-            "unknown": [key for key in arrays if key not in shapes and key not in unborn],
-            "not finite numbers": [key for key, array in arrays.items() if not _finite(array)],
+            "missing": missing,
+            "of another shape": misshapen,
+            "unknown": unknown,
+            "not finite numbers": damaged,
         }
         if not any(problems.values()):
             return
@@ -92,19 +148,30 @@ class Weights:
             for problem, keys in problems.items()
             if keys
         )
-        raise UserError(
-            f"{self.source} holds weights of {kind}, which do not fit {model.model_type} "
-            f"(--model_type). Tensors: {found}."
-        )
+        is_alike = kind in (model.model_type, model.identify(state) or "no known model")
+        if misshapen or damaged or not is_alike or len(missing) > len(needed) / 4:
+            raise UserError(
+                f"{self.source} holds weights of {kind}, which do not fit {model.model_type} "
+                f"(--model_type). Tensors: {found}."
+            )
+        if strict:
+            raise UserError(
+                f"{self.source} does not match {model.model_type} exactly, as strict loading "
+                f"demands (--load_strict). Tensors: {found}."
+            )
+        self._warn(missing, unknown)
 
-    def _load_extras(self, target: chainer.Link, keep_head: bool) -> None:
-        """What a subclass of the classifier keeps beside the model belongs with the head."""
-        extras = {k: v for k, v in self.arrays.items() if not k.startswith(_MODEL)}
+    def _load_extras(self, target: chainer.Link, models: tuple[str, ...], keep_head: bool) -> None:
+        """What a subclass of the classifier keeps beside the models belongs with the head."""
+        extras = {k: v for k, v in self.arrays.items() if not k.startswith(models)}
         missing: list[str] = []
         unused = sorted(extras)
         if keep_head and not isinstance(target, Model):
             missing, unused = restore(target, extras)
-        if missing := [key for key in missing if not key.startswith(_MODEL)]:
+        self._warn([key for key in missing if not key.startswith(models)], unused)
+
+    def _warn(self, missing: list[str], unused: list[str]) -> None:
+        if missing:
             _logger.warning("Not in %s, so left as they are: %s", self.source, first_few(missing))
         if unused:
             _logger.warning("Not loaded from %s: %s", self.source, first_few(unused))
@@ -121,6 +188,10 @@ def save_weights(path: str | Path, link: chainer.Link, **meta: Any) -> None:
 
 def _finite(array: np.ndarray) -> bool:
     return array.dtype.kind in "biuf" and bool(np.isfinite(array).all())
+
+
+def _below(arrays: Arrays, prefix: str) -> dict[str, np.ndarray]:
+    return {key.removeprefix(prefix): v for key, v in arrays.items() if key.startswith(prefix)}
 
 
 def _in_classifier(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
