@@ -54,6 +54,10 @@ class _Library:
         paths = [str(file.locate()) for file in files if file.name == "libdnnl.so.3"]
         if not paths:
             raise OSError("onednn-cpu-gomp lacks libdnnl.so.3")
+        # libgomp reads this as it loads. By default its threads spin for milliseconds, which
+        # can halve the speed when other processes, such as the loader's, want the same cores.
+        if "OMP_WAIT_POLICY" not in os.environ:
+            os.environ.setdefault("GOMP_SPINCOUNT", "5000")
         self.c = ctypes.CDLL(paths[0])
         self.c.dnnl_version.restype = ctypes.POINTER(c_int)
         self.c.dnnl_status2str.restype = ctypes.c_char_p
