@@ -74,11 +74,13 @@ def read_splits(
     if isinstance(source, DatasetEntry):
         folders = {"train": entry.train_images, "val": entry.val_images}
         return [_class_folders(name, path / folder) for name, folder in folders.items()]
-    names = [name for name in _subfolders(path) if name.lower() in _SPLIT_NAMES]
-    # A class may be called "train", but then it is not the only such name, nor full of folders.
-    if names and all(_subfolders(path / name) for name in names):
-        if others := [name for name in _subfolders(path) if name not in names]:
-            logger.warning("%s: left out the folders %s.", path, first_few(others))
+    present = _subfolders(path)
+    candidates = [name for name in present if name.lower() in _SPLIT_NAMES]
+    names = [name for name in candidates if _subfolders(path / name)]
+    # One "train" among other folders is a class.
+    if names and (len(candidates) > 1 or candidates == present):
+        if others := [name for name in present if name not in names]:
+            logger.warning("%s: left out what is no split of classes: %s.", path, first_few(others))
         names.sort(key=lambda name: _SPLIT_NAMES.index(name.lower()))
         return [_class_folders(name, path / name) for name in names]
     return [_class_folders(str(path), path)]

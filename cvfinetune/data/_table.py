@@ -83,16 +83,17 @@ class _Table:
         text = read_text(path)
         delimiter = max(_DELIMITERS, key=lambda delimiter: self._fit(text, delimiter))
         rows = list(self._parse(text, delimiter))
-        first = next((n for n, row in enumerate(rows) if self._lists_photo(row)), None)
-        if first is None:
+        first = next((n for n, row in enumerate(rows) if self._lists_photo(row)), len(rows))
+        above = rows[:first]
+        headers = [row for row in above if _is_header(row)]
+        if first == len(rows) and not (headers and _has_image(rows[-1])):
             raise UserError(
                 f"{path} has no row with both an image file and a label, such as: cat/1.jpg,cat"
             )
-        above = rows[:first]
-        headers = [row for row in above if _is_header(row)]
-        headers = headers or [row for row in above[-1:] if _may_be_header(row, rows[first])]
+        headers = headers or [row for row in above[-1:] if _may_be_header(row, rows[first:])]
         self.header = headers[-1] if headers else _Row(0, [])
-        start = self.header.line or next(row for row in rows if _has_image(row)).line - 1
+        data = (row for row in rows if _has_image(row) or _is_like(row, rows[first:]))
+        start = self.header.line or next(data).line - 1
         if titles := [row.line for row in above if row.line <= start and row != self.header]:
             logger.info("%s, %s: taken for a title.", path, _lines(titles))
         # Files that were joined repeat their header.
@@ -207,8 +208,14 @@ def _is_header(row: _Row) -> bool:
     return named and len(row.cells) > 1 and not _has_image(row)
 
 
-def _may_be_header(row: _Row, below: _Row) -> bool:
-    return len(row.cells) >= len(below.cells) and not _has_image(row)
+def _may_be_header(row: _Row, below: list[_Row]) -> bool:
+    return len(row.cells) >= len(below[0].cells) and not (_has_image(row) or _is_like(row, below))
+
+
+def _is_like(row: _Row, others: list[_Row]) -> bool:
+    """Whether it shares a value with them, as a row of data does whose file is mistyped."""
+    cells = [(n, cell) for n, cell in enumerate(row.cells) if cell]
+    return any(other.at(n) == cell for other in others if _has_image(other) for n, cell in cells)
 
 
 def _lines(numbers: list[int]) -> str:

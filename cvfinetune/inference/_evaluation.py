@@ -151,7 +151,8 @@ def judge(path: str, row: int, logits: np.ndarray, names: Mapping[int, str]) -> 
     if winner in names:  # then the probabilities are those of `predict`
         shares /= shares[list(names)].sum()
     in_top5 = row in (-logits).argsort()[:5]
-    return Outcome(path, names[row], names.get(winner), *shares[[winner, row]].tolist(), in_top5)
+    of_winner, of_label = shares[[winner, row]].tolist()
+    return Outcome(path, names[row], names.get(winner), of_winner, of_label, in_top5)
 
 
 def split_to_score(

@@ -77,7 +77,7 @@ def _as_onnx(model: Model) -> onnx.ModelProto:
         raise _not_traceable(model, "runs other functions for another batch size")
     graph = Graph()
     tensors = {first.x: Tensor(INPUT, first.x.shape, second.x.shape)}
-    missing = {}
+    missing: dict[str, None] = {}
     for (function, arrays), twin in zip(steps, twins, strict=True):
         outputs = {
             index: (node, Tensor("", node.shape, twin.outputs[index]().shape))

@@ -30,7 +30,10 @@ def load(
         if not (path.is_dir() or path.absolute() in run.results()):
             run = None  # the file only happens to lie there
     elif is_hub_id(str(source)) and not path.parent.exists():
-        weights = fetch_weights(str(source))
+        try:
+            weights = fetch_weights(str(source))
+        except UserError as error:
+            raise UserError(f"There is no file or folder {path}. {error}") from error
         model_type = model_type or str(source)
     else:
         raise UserError(f"{path} does not exist. Give a run folder or a weights file.")

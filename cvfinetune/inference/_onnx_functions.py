@@ -151,7 +151,8 @@ def _get_item(call: Call) -> str:
 
 def _split(call: Call) -> list[str]:
     f, graph = call.function, call.graph
-    pieces = np.split(range(call.x.shape[f.axis]), f.sections if f.indices is None else f.indices)
+    places = np.arange(call.x.shape[f.axis])
+    pieces = np.split(places, f.sections if f.indices is None else f.indices)
     names = [graph.new_name() for _ in pieces]
     graph.add("Split", call.x, list(map(len, pieces)), axis=f.axis, outputs=names)
     return names

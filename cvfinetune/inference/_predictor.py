@@ -102,15 +102,13 @@ class Predictor:
     ) -> _evaluation.Evaluation:
         """Score class folders or a CSV of path and label. The default is the run's validation."""
         rows = {name: row for row, name in self._named_rows().items()}
-        if photos is None:
-            source, skipped_in_run = _evaluation.data_of(self._run)
-            skip_bad = skip_bad or skipped_in_run
-        split = _evaluation.split_to_score(photos or source, path_column, label_column)
+        source, run_skipped = _evaluation.data_of(self._run) if photos is None else (photos, False)
+        split = _evaluation.split_to_score(source, path_column, label_column)
         known, unknown = _evaluation.by_acquaintance(split, rows)
         labels = {str(photo.path): photo.label for photo in known}
         paths = [str(photo.path) for photo in known]
         advice = " Replace it, or pass --skip_bad_images."
-        outputs = self._outputs(paths, skip_bad=skip_bad, advice=advice)
+        outputs = self._outputs(paths, skip_bad=skip_bad or run_skipped, advice=advice)
         shown = tqdm(outputs, "scoring", len(paths), leave=False, disable=None)
         names = {row: name for name, row in rows.items()}
         outcomes = [_evaluation.judge(p, rows[labels[p]], logits, names) for p, logits in shown]

@@ -1,17 +1,25 @@
-"""The units of a transformer. Tokens have the shape (N, T, width)."""
+"""The units of a transformer. Tokens have the shape (N, T, width).
+
+Each step takes a fast path if its link is a stock one without hooks, and a back end covers it.
+"""
 
 from typing import Any
 
 import chainer
 import chainer.functions as F
+import chainer.links as L
 
-from cvfinetune.kernels._units import _graph_if_needed
+from cvfinetune.kernels import _transformer_nodes as nodes
+from cvfinetune.kernels._backends import backend_for
+from cvfinetune.kernels._fixed_weights import kept_for
+from cvfinetune.kernels._nodes import needs_gradient
+from cvfinetune.kernels._units import _graph_if_needed, _is_stock
 
 
 def layer_norm(x: Any, norm: chainer.Link) -> chainer.Variable:
     """norm(x) for each token, for an `L.LayerNormalization`."""
     with _graph_if_needed([x], norm):
-        return F.reshape(norm(_rows(x)), x.shape)
+        return F.reshape(_normalize(_rows(x), norm), x.shape)
 
 
 def attention_unit(
@@ -19,12 +27,10 @@ def attention_unit(
 ) -> chainer.Variable:
     """x + scale * out(self-attention(qkv(norm(x)))), where qkv gives queries, keys and values."""
     with _graph_if_needed([x, scale], norm, qkv, out):
-        n, length, _ = x.shape
-        packed = F.reshape(qkv(norm(_rows(x))), (n, length, 3, heads, -1))
-        q, k, v = F.separate(F.transpose(packed, (2, 0, 3, 1, 4)))
-        weights = F.softmax(F.matmul(q * q.shape[-1] ** -0.5, k, transb=True), axis=3)
-        mixed = F.transpose(F.matmul(weights, v), (0, 2, 1, 3))
-        return _residual(x, out(F.reshape(mixed, (n * length, -1))), scale)
+        rows = _rows(x)
+        packed = F.reshape(_project(_normalize(rows, norm), qkv), (*x.shape[:2], 3, heads, -1))
+        mixed = F.reshape(_attend(packed), (len(rows), -1))
+        return F.reshape(_project(mixed, out, scale, residual=rows), x.shape)
 
 
 def mlp_unit(
@@ -38,18 +44,77 @@ def mlp_unit(
 ) -> chainer.Variable:
     """x + scale * down(gelu(up(norm(x)))). If `gated`, silu of up's first half gates its second."""
     with _graph_if_needed([x, scale], norm, up, down):
-        hidden = up(norm(_rows(x)))
-        if gated:
-            gate, value = F.split_axis(hidden, 2, axis=1)
-            hidden = gate * F.sigmoid(gate) * value
-        else:
-            hidden = hidden * (F.erf(hidden * 0.5**0.5) + 1) * 0.5
-        return _residual(x, down(hidden), scale)
+        rows = _rows(x)
+        hidden = (_swiglu if gated else _gelu)(_project(_normalize(rows, norm), up))
+        return F.reshape(_project(hidden, down, scale, residual=rows), x.shape)
 
 
 def _rows(x: Any) -> chainer.Variable:
     return F.reshape(x, (-1, x.shape[-1]))
 
 
-def _residual(x: Any, rows: chainer.Variable, scale: Any) -> chainer.Variable:
-    return F.reshape(rows if scale is None else rows * scale, x.shape) + x
+def _normalize(x: chainer.Variable, norm: chainer.Link) -> chainer.Variable:
+    hooked = "forward" in vars(norm) or norm.local_link_hooks or chainer._get_link_hooks()
+    is_stock = type(norm) is L.LayerNormalization and not hooked
+    if (
+        is_stock
+        and norm.gamma.is_initialized
+        and norm.gamma.shape == norm.beta.shape == x.shape[1:]
+    ):
+        backend = backend_for("layer_norm", x.array, norm.gamma.array, norm.beta.array)
+        if backend is not None:
+            return nodes.LayerNorm(backend, norm.eps).run(x=x, gamma=norm.gamma, beta=norm.beta)
+    return norm(x)
+
+
+def _project(
+    x: chainer.Variable, link: chainer.Link, scale: Any = None, residual: Any = None
+) -> chainer.Variable:
+    """scale * link(x) + residual"""
+    if _is_stock(link, L.Linear) and _fits(x, link, scale, residual):
+        arrays = map(chainer.as_array, (x, link.W, link.b, scale, residual))
+        if (backend := backend_for("project", *arrays)) is not None:
+            w, b = (link.W, link.b) if scale is None else _scaled(link, scale)
+            return nodes.Projection(backend).run(x=x, w=w, b=b, residual=residual)
+    y = link(x) if scale is None else link(x) * scale
+    return y if residual is None else y + residual
+
+
+def _fits(x: chainer.Variable, link: chainer.Link, scale: Any, residual: Any) -> bool:
+    """A kernel checks no shapes. Where they are odd, Chainer broadcasts or says what is wrong."""
+    if not link.W.is_initialized or link.W.shape[1] != x.shape[1]:
+        return False
+    width = len(link.W)
+    expected = ((link.b, (width,)), (scale, (width,)), (residual, (len(x), width)))
+    return all(given is None or given.shape == shape for given, shape in expected)
+
+
+def _scaled(link: chainer.Link, scale: Any) -> tuple[Any, Any]:
+    """The weight and bias that also scale: they are smaller than the tokens. Gradients flow."""
+    kept = None if needs_gradient(link.W, link.b, scale) else kept_for(link, id(scale))
+    kept = {} if kept is None else kept
+    if not kept:
+        with _graph_if_needed([scale], link):
+            b = None if link.b is None else link.b * scale
+            kept["scaled"] = link.W * F.reshape(scale, (-1, 1)), b
+    return kept["scaled"]
+
+
+def _attend(packed: chainer.Variable) -> chainer.Variable:
+    """From (N, T, 3, heads, size) to (N, T, heads, size)."""
+    if (backend := backend_for("attend", packed.array)) is not None:
+        return nodes.Attention(backend).run(x=packed)
+    q, k, v = F.separate(F.transpose(packed, (2, 0, 3, 1, 4)))
+    weights = F.softmax(F.matmul(q * q.shape[-1] ** -0.5, k, transb=True), axis=3)
+    return F.transpose(F.matmul(weights, v), (0, 2, 1, 3))
+
+
+def _gelu(x: chainer.Variable) -> chainer.Variable:
+    if (backend := backend_for("gelu", x.array)) is not None:
+        return nodes.Gelu(backend).run(x=x)
+    return x * (F.erf(x * 0.5**0.5) + 1) * 0.5
+
+
+def _swiglu(x: chainer.Variable) -> chainer.Variable:
+    gate, value = F.split_axis(x, 2, axis=1)
+    return gate * F.sigmoid(gate) * value

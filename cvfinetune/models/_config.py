@@ -1,6 +1,7 @@
 """The config files that hub models keep beside their weights, from timm or transformers."""
 
 import contextlib
+import functools
 import json
 import logging
 from collections import Counter
@@ -13,7 +14,8 @@ from PIL import Image
 from cvfinetune._text import read_text
 from cvfinetune.errors import UserError
 
-_logger = logging.getLogger(__name__)
+# A run reads a config several times.
+warn_once = functools.cache(logging.getLogger(__name__).warning)
 
 PROCESSOR_FILE = "preprocessor_config.json"
 _IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
@@ -39,6 +41,16 @@ def reading(path: Path) -> Iterator[dict[str, Any]]:
 
 def has_processor(config: dict[str, Any]) -> bool:
     return config.get("model_type") in _USUAL_PROCESSORS
+
+
+def timm_arguments(config: dict[str, Any]) -> dict[str, Any]:
+    """The model_args that change the backbone."""
+    given = config.get("model_args", {}).items()
+    return {
+        key: value
+        for key, value in given
+        if key != "num_classes" and (key, value) != ("in_chans", 3)
+    }
 
 
 def description_beside(weights: Path) -> dict[str, Any]:
@@ -81,7 +93,7 @@ def _timm_preprocessing(timm: dict[str, Any]) -> dict[str, Any]:
 def _processor_beside(config_path: Path, config: dict[str, Any]) -> dict[str, Any]:
     path, usual = config_path.with_name(PROCESSOR_FILE), _USUAL_PROCESSORS[config["model_type"]]
     if not path.is_file():
-        _logger.warning("There is no %s. Taking the usual preprocessing of its kind.", path)
+        warn_once("There is no %s. Taking the usual preprocessing of its kind.", path)
         own_size = {"size": config.get("image_size", 224)} if config["model_type"] == "vit" else {}
         return _transformers_preprocessing(usual | own_size)
     with reading(path) as processor:

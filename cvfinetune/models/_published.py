@@ -13,7 +13,7 @@ from typing import Any
 from cvfinetune.errors import UserError
 from cvfinetune.models import _resnet_layout, _vit_layouts
 from cvfinetune.models._base import Arrays, Model
-from cvfinetune.models._config import reading
+from cvfinetune.models._config import reading, timm_arguments
 from cvfinetune.models._vit import VisionTransformer
 from cvfinetune.preprocessing import Preprocessing
 
@@ -33,7 +33,9 @@ def read_architecture(path: Path, source: str, classes: Mapping[str, type[Model]
                 return {"transformer": shape}
             if kind == "resnet":
                 kind = _resnet_layout.timm_name(config)
-            if kind in timm_names and not config.get("model_args"):
+            if arguments := timm_arguments(config):
+                raise NotImplementedError(f"the model_args {arguments}")
+            if kind in timm_names:
                 return {"registered": timm_names[kind]}
         except NotImplementedError as error:
             kind = f"{kind} with {error}"
@@ -49,8 +51,9 @@ def published_class(
     repository: str | None,
     preprocessing: Preprocessing,
 ) -> type[Model]:
-    base = classes[architecture["registered"]] if "registered" in architecture else None
-    return _subclass(base or VisionTransformer, json.dumps(architecture), repository, preprocessing)
+    name = architecture.get("registered")
+    base: Any = VisionTransformer if name is None else classes[name]
+    return _subclass(base, json.dumps(architecture), repository, preprocessing)
 
 
 @functools.cache

@@ -10,6 +10,8 @@ import numpy as np
 
 from cvfinetune import kernels
 from cvfinetune.errors import UserError
+from cvfinetune.kernels._fixed_weights import kept_for
+from cvfinetune.kernels._nodes import needs_gradient
 from cvfinetune.kernels._units import _graph_if_needed
 from cvfinetune.models._base import HEAD_INITIALIZER, Arrays, Model, Stage
 from cvfinetune.models._vit_layouts import with_our_paths
@@ -51,12 +53,21 @@ class _Embedding(chainer.Chain):
             patches = kernels.conv_unit(x, self.patches, relu=False)
             n, width, rows, columns = patches.shape
             patches = F.reshape(F.transpose(patches, (0, 2, 3, 1)), (n, rows * columns, width))
-            token = F.broadcast_to(self.token.b + self.positions.b[0], (n, 1, width))
-            return F.concat([token, patches + self._positions(rows, columns)])
+            token, positions = self._additions(rows, columns)
+            return F.concat([F.broadcast_to(token, (n, 1, width)), patches + positions])
 
-    def _positions(self, rows: int, columns: int) -> Any:
+    def _additions(self, rows: int, columns: int) -> tuple[Any, Any]:
+        """The class token with its position, and the positions of the patches."""
+        kept = None if needs_gradient(*self.params()) else kept_for(self)
+        kept = {} if kept is None else kept
+        if (rows, columns) not in kept:
+            first, rest = F.split_axis(self.positions.b, [1], axis=0)
+            kept[rows, columns] = first + self.token.b, self._resampled(rest, rows, columns)
+        return kept[rows, columns]
+
+    def _resampled(self, positions: Any, rows: int, columns: int) -> Any:
         """The learned grid keeps its size, so that one set of weights serves every input size."""
-        grid, positions = self.grid, self.positions.b[1:]
+        grid = self.grid
         if (rows, columns) == (grid, grid):
             return positions
         down, across = (
@@ -150,10 +161,9 @@ class VisionTransformer(Model):
 
     def _pool(self, tokens: Any) -> Any:
         with _graph_if_needed([tokens]):
-            tokens = chainer.as_variable(tokens)
-            if not self.shape["pool_patches"]:
-                return tokens[:, 0]
-            return F.concat([tokens[:, 0], F.mean(tokens[:, 1:], axis=1)])
+            token, patches = F.split_axis(tokens, [1], axis=1)
+            token = F.squeeze(token, 1)
+            return F.concat([token, F.mean(patches, 1)]) if self.shape["pool_patches"] else token
 
     def adapt_to(self, arrays: Arrays) -> Arrays:
         return with_our_paths(arrays)

@@ -8,6 +8,7 @@ import numpy as np
 
 from cvfinetune.errors import first_few
 from cvfinetune.models._base import Arrays
+from cvfinetune.models._config import timm_arguments, warn_once
 
 _logger = logging.getLogger(__name__)
 
@@ -22,7 +23,7 @@ _TIMM_SIZES = {  # embed_dim, depth, num_heads
 _DROPOUTS = ("hidden_dropout_prob", "attention_probs_dropout_prob", "drop_path_rate")
 
 # Our link, and its names in transformers and timm.
-_TOP_LINKS = {
+_TOP_LINKS: dict[str, tuple[str, ...]] = {
     "embed/patches": ("embeddings.patch_embeddings.projection", "patch_embed.proj"),
     "norm": ("layernorm", "norm"),
     "fc": ("classifier", "head"),
@@ -55,7 +56,7 @@ def _transformers_shape(config: dict[str, Any]) -> dict[str, Any]:
         if config.get(key, value) != value:
             raise NotImplementedError(f"{key} {config[key]}")
     if dropouts := [key for key in _DROPOUTS if config.get(key)]:
-        _logger.warning("The config's %s has no effect here.", first_few(dropouts))
+        warn_once("The config's %s has no effect here.", first_few(dropouts))
     dino, width = config["model_type"] == "dinov2", config["hidden_size"]
     hidden = int(width * config["mlp_ratio"]) if dino else config["intermediate_size"]
     gated = config.get("use_swiglu_ffn", False)
@@ -80,12 +81,13 @@ def _timm_shape(config: dict[str, Any], size: str, patch: str, side: str) -> dic
     if not gated and size not in _TIMM_SIZES:
         return None
     width, depth, heads = (1536, 40, 24) if gated else _TIMM_SIZES[size]
-    usual = {"embed_dim": width, "depth": depth, "num_heads": heads, "patch_size": int(patch)}
+    usual: dict[str, Any] = {"embed_dim": width, "depth": depth, "num_heads": heads}
+    usual |= {"patch_size": int(patch)}
     usual |= {"img_size": config["pretrained_cfg"]["input_size"][-1], "global_pool": "token"}
     given = usual | {"global_pool": config.get("global_pool", "token")}
-    given |= config.get("model_args", {})
+    given |= timm_arguments(config)
     for key, value in given.items():
-        if key not in (*usual, "num_classes") or (key == "global_pool" and value != "token"):
+        if key not in usual or (key == "global_pool" and value != "token"):
             raise NotImplementedError(f"{key} {value}")
     return {
         "width": given["embed_dim"],
@@ -110,7 +112,7 @@ def with_our_paths(arrays: Arrays) -> Arrays:
         if all(key in named for key in keys):
             named[query.replace("query", "qkv")] = np.concatenate([named.pop(key) for key in keys])
 
-    ours = {}
+    ours: dict[str, np.ndarray] = {}
     for key, array in named.items():
         if key.endswith("cls_token"):
             ours["embed/token/b"] = array.reshape(-1)

@@ -13,6 +13,16 @@ from cvfinetune.kernels.onednn._convolution import (
 )
 from cvfinetune.kernels.onednn._normalization import normalize, normalize_gradients
 from cvfinetune.kernels.onednn._pooling import max_pool, max_pool_gradient
+from cvfinetune.kernels.onednn._tokens import (
+    attend,
+    attend_gradient,
+    column_sums,
+    gelu,
+    gelu_gradient,
+    layer_norm,
+    layer_norm_gradients,
+    project,
+)
 
 __all__: list[str] = []
 

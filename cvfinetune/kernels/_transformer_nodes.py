@@ -1,0 +1,95 @@
+"""What a back end provides for transformers, and the function nodes over that."""
+
+from typing import Any, Protocol
+
+from cvfinetune.kernels._nodes import Arrays, _Node
+from cvfinetune.kernels._protocol import Array
+
+
+class TokenBackend(Protocol):
+    """More functions of a `Backend`, for the operations "layer_norm", "project", "gelu", "attend".
+
+    Arguments may be in any memory order. All but those of `attend` have one row for each token.
+    """
+
+    def layer_norm(self, x: Array, gamma: Array, beta: Array, eps: float) -> tuple[Array, Any]:
+        """The result, and all that its gradient needs."""
+
+    def layer_norm_gradients(self, gy: Array, saved: Any) -> tuple[Array, Array, Array]:
+        """The gradients of x, gamma and beta."""
+
+    def project(self, x: Array, w: Array, b: Array | None, residual: Array | None) -> Array:
+        """x @ w + b + residual"""
+
+    def column_sums(self, x: Array) -> Array:
+        """The sum of the rows."""
+
+    def gelu(self, x: Array) -> Array:
+        """The exact form, with erf."""
+
+    def gelu_gradient(self, gy: Array, x: Array) -> Array:
+        """The gradient of x."""
+
+    def attend(self, packed: Array, training: bool) -> tuple[Array, Any]:
+        """softmax(q k' / sqrt(size)) v and, if training, all that its gradient needs.
+
+        `packed` has the shape (N, T, 3, heads, size), and the result (N, T, heads, size).
+        """
+
+    def attend_gradient(self, gy: Array, saved: Any) -> Array:
+        """The gradient of `packed`."""
+
+
+class _TokenNode(_Node):
+    def __init__(self, backend: Any) -> None:
+        self.kernels: TokenBackend = backend
+
+
+class LayerNorm(_TokenNode):
+    def __init__(self, backend: Any, eps: float) -> None:
+        super().__init__(backend)
+        self.eps = float(eps)
+
+    def compute(self, x: Array, gamma: Array, beta: Array) -> Array:
+        y, self.saved = self.kernels.layer_norm(x, gamma, beta, self.eps)
+        return y
+
+    def gradients(self, gy: Array, earlier: Arrays) -> Arrays:
+        found = self.kernels.layer_norm_gradients(gy, self.saved)
+        return dict(zip(("x", "gamma", "beta"), found, strict=True))
+
+
+class Projection(_TokenNode):
+    """x @ w.T + b + residual"""
+
+    def compute(self, x: Array, w: Array, b: Array = None, residual: Array = None) -> Array:
+        self.x, self.w = x if "w" in self.wanted else None, w
+        return self.kernels.project(x, w.T, b, residual)
+
+    def gradients(self, gy: Array, earlier: Arrays) -> Arrays:
+        found = {"residual": gy}
+        if "b" in self.wanted:
+            found["b"] = self.kernels.column_sums(gy)
+        if "w" in self.wanted:
+            found["w"] = self.kernels.project(gy.T, self.x, None, None)
+        if "x" in self.wanted:
+            found["x"] = self.kernels.project(gy, self.w, None, None)
+        return found
+
+
+class Gelu(_TokenNode):
+    def compute(self, x: Array) -> Array:
+        self.x = x
+        return self.kernels.gelu(x)
+
+    def gradients(self, gy: Array, earlier: Arrays) -> Arrays:
+        return {"x": self.kernels.gelu_gradient(gy, self.x)}
+
+
+class Attention(_TokenNode):
+    def compute(self, x: Array) -> Array:
+        y, self.saved = self.kernels.attend(x, bool(self.wanted))
+        return y
+
+    def gradients(self, gy: Array, earlier: Arrays) -> Arrays:
+        return {"x": self.kernels.attend_gradient(gy, self.saved)}
