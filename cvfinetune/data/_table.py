@@ -7,6 +7,7 @@ import logging
 import os
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -54,6 +55,17 @@ def read_table(
     for column, name in ((paths, "path"), (labels, "label")):
         if empty := [row.line for row in table.rows if not row.at(column)]:
             raise UserError(f"{path}, {_lines(empty)}: no {name}. Fill it in, or remove the row.")
+    strays = (row for row in table.rows if not _is_image(row.at(paths)))
+    if stray := next(
+        (row for row in strays if not os.path.isfile(table.file(row.at(paths)))), None
+    ):
+        raise UserError(
+            f"{path}, line {stray.line}: {stray.at(paths)!r:.60} is no image file. Correct it, or "
+            "remove the row."
+        )
+    header = table.header.at(labels)
+    if header and label_column is None and not _is_named(header, _LABEL_HEADERS):
+        logger.info("%s: taking the column %r for the labels.", path, header)
 
     photos: dict[str, tuple[int, Photo]] = {}
     repeated = []
@@ -72,7 +84,17 @@ def read_table(
         logger.warning(
             "%s, %s: the photo is listed before. It counts once.", path, _lines(repeated)
         )
+    _point_out_lookalikes(path, {photo.label for _, photo in photos.values()})
     return [photo for _, photo in photos.values()]
+
+
+def _point_out_lookalikes(path: Path, labels: set[str]) -> None:
+    spellings = defaultdict(list)
+    for label in sorted(labels):
+        words = unicodedata.normalize("NFKC", label).casefold().rstrip(".").split()
+        spellings[tuple(words)].append(repr(label))
+    if alike := [" and ".join(group) for group in spellings.values() if len(group) > 1]:
+        logger.warning("%s: these count as different classes: %s.", path, first_few(alike))
 
 
 class _Table:

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import statistics
 from collections import Counter
 from collections.abc import Mapping
@@ -171,14 +172,24 @@ def split_to_score(
 
 def by_acquaintance(split: Split, rows: Mapping[str, int]) -> tuple[list[Photo], dict[str, int]]:
     """The photos of the model's classes, and the count of each other class."""
-    known = [photo for photo in split.photos if photo.label in rows]
-    unknown = Counter(photo.label for photo in split.photos if photo.label not in rows)
+    # A spreadsheet turns the class 007 into 7, and pandas 7 into 7.0.
+    numbered = {number: name for name in rows if (number := _whole_number(name)) is not None}
+    if len(numbered) < len(rows):
+        numbered = {}
+    photos = [p._replace(label=numbered.get(_whole_number(p.label), p.label)) for p in split.photos]
+    known = [photo for photo in photos if photo.label in rows]
+    unknown = Counter(photo.label for photo in photos if photo.label not in rows)
     if not known:
         raise UserError(
             f"The model knows none of the classes in {split.name}: {first_few(map(repr, unknown))}."
             f" {nearest(next(iter(unknown)), rows)}"
         )
     return known, dict(unknown)
+
+
+def _whole_number(text: str) -> Any:
+    match = re.fullmatch(r"(\d{1,18})([.,]0)?", text)
+    return match and int(match[1])
 
 
 def data_of(run: RunFolder | None) -> tuple[DatasetEntry, bool]:

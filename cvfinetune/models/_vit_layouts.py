@@ -89,6 +89,10 @@ def _timm_shape(config: dict[str, Any], size: str, patch: str, side: str) -> dic
     for key, value in given.items():
         if key not in usual or (key == "global_pool" and value != "token"):
             raise NotImplementedError(f"{key} {value}")
+    for key in ("img_size", "patch_size"):  # a side, or a pair of them
+        given[key], *others = set(np.ravel(given[key]).tolist())
+        if others:
+            raise NotImplementedError(f"an oblong {key}")
     return {
         "width": given["embed_dim"],
         "depth": given["depth"],

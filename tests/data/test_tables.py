@@ -89,6 +89,8 @@ REFUSED = {
     "path,label\nimg/a.jpg,cat\nb.jpg,cat\n.\\img\\a.jpg,dog\n": "lines 2 and 4.*'cat' and 'dog'",
     "path,label\nimg/a.jpg,Crane, Sandhill\n": "line 2: 3 cells.*quotes",
     'path,label,note\nimg/a.jpg,cat,"5 tall\nb.jpg,dog,\n': "line 2: a quote is not closed",
+    "img/a.jpg,1\nb.jpg,2\nTotal,3\n": "line 3: 'Total' is no image file",
+    "img/a.jp,cat\nb.jpg,cat\n": "line 1: 'img/a.jp' is no image file",
     "id,breed\n000bec18,boxer\n": "no row with both an image file and a label",
     "": "no row with both",
 }
@@ -113,8 +115,9 @@ def test_a_repeated_row_counts_once_and_says_so(folder, caplog):
     assert "line 2" in caplog.text
 
 
-def test_a_first_row_with_a_mistyped_file_is_not_taken_for_a_header(folder):
-    assert read(folder, "img/a.jp,cat\nimg/b c.JPG,cat\n")[0] == ("img/a.jp", "cat")
+def test_labels_that_look_alike_are_pointed_out(folder, caplog):
+    assert len(read(folder, "a.jpg,Cat\nb.jpg,cat.\nc.jpg,dog\n")) == 3
+    assert "'Cat' and 'cat.'" in caplog.text
 
 
 @settings(derandomize=True, deadline=None, max_examples=60, database=None)

@@ -100,6 +100,14 @@ def test_scores_are_those_of_scikit_learn(tmp_path):
     np.testing.assert_allclose(ours.T, [precision, recall])
 
 
+def test_numbers_that_a_spreadsheet_rewrote_find_their_class(val, tmp_path):
+    rows = [f"{val}/red/{n}.png,{label}" for n, label in enumerate(["7", "12.0", "8"])]
+    (tmp_path / "t.csv").write_text("\n".join(rows))
+    evaluation = predictor("007", "012").evaluate(tmp_path / "t.csv")
+    assert [outcome.label for outcome in evaluation.outcomes] == ["007", "012"]
+    assert evaluation.unknown == {"8": 1}
+
+
 def test_a_run_folder_means_its_newest_weights(jobs):
     def head(source):
         return cvfinetune.load(source).model.fc.W.array.tobytes()
