@@ -1,6 +1,20 @@
 """The import name of 0.12's data package, over `cvfinetune.data`."""
 
-from cvdatasets.annotation import Annotations, FileListAnnotations
+from cvdatasets.annotation import (
+    AnnotationArgs,
+    AnnotationFiles,
+    Annotations,
+    FileListAnnotations,
+    Hierarchy,
+)
 from cvdatasets.dataset import Dataset, ImageWrapperDataset
 
-__all__ = ["Annotations", "Dataset", "FileListAnnotations", "ImageWrapperDataset"]
+__all__ = [
+    "AnnotationArgs",
+    "AnnotationFiles",
+    "Annotations",
+    "Dataset",
+    "FileListAnnotations",
+    "Hierarchy",
+    "ImageWrapperDataset",
+]

@@ -1,5 +1,6 @@
 """Which images a data set has, with their classes and their split."""
 
+import copy
 import hashlib
 import json
 import os
@@ -8,6 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from cvfinetune.data._config import DatasetEntry
 from cvfinetune.errors import UserError, first_few
 
 
@@ -24,6 +26,8 @@ class Annotations:
         class_names: A label is an index into this list.
         n_classes: What data.yml says, which may be more than there are names.
         uuids, train_uuids, test_uuids: Lists, in the order of the annotation files.
+        written_labels: For each class, the number that the annotation files give it.
+        entry: What they were read from.
     """
 
     def __init__(
@@ -34,9 +38,14 @@ class Annotations:
         n_classes: int | None = None,
     ) -> None:
         self.image_folder = image_folder
-        self._samples = samples
         self.class_names = list(class_names)
         self.n_classes = n_classes or len(class_names)
+        self.written_labels = list(range(len(class_names)))
+        self.entry = DatasetEntry(image_folder)
+        self._take(samples)
+
+    def _take(self, samples: Mapping[str, Sample]) -> None:
+        self._samples = samples
         self.uuids = list(samples)
         self.train_uuids = [uuid for uuid, sample in samples.items() if sample.is_train]
         self.test_uuids = [uuid for uuid, sample in samples.items() if not sample.is_train]
@@ -56,8 +65,9 @@ class Annotations:
     def without(self, uuids: Iterable[str]) -> "Annotations":
         """A copy that lacks these images. Classes keep their labels."""
         dropped = set(uuids)
-        kept = {uuid: sample for uuid, sample in self._samples.items() if uuid not in dropped}
-        return Annotations(self.image_folder, kept, self.class_names, self.n_classes)
+        rest = copy.copy(self)
+        rest._take({uuid: sample for uuid, sample in self._samples.items() if uuid not in dropped})
+        return rest
 
     def fingerprint(self) -> str:
         """A digest of class names, relative paths, labels and split. Pixels have no part in it."""

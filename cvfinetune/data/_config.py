@@ -23,8 +23,9 @@ _MODEL_KEYS = ("folder", "weights", "class_key")
 _DATASET_KEYS = (
     *("folder", "annotations", "annotation_type", "n_classes"),
     *("test_fold_id", "train_images", "val_images"),
-    # Files written for 0.12 carry these. Training on whole images has no use for them.
-    *("test_images", "feature_suffix", "features", "rescale_size", "scales", "is_uniform"),
+    *("rescale_size", "scales", "is_uniform"),
+    # Files written for 0.12 carry these, for tools that extract features.
+    *("test_images", "feature_suffix", "features"),
 )
 
 
@@ -39,6 +40,11 @@ class DatasetEntry:
         test_fold_id: The value in tr_ID.txt that marks a test image.
         train_images, val_images: FOLDER's two folders, relative to `root`.
         origin: Where the entry was written, for messages.
+        part_type: The key of PART_TYPES.
+        part_scale: A part's sides over the image's, for a grid and for parts that are points.
+        is_uniform: Whether the parts are the cells of a grid, and need no annotation.
+        rescale_size: The side of the square in which part coordinates are given. None or -1
+            stands for the image's own pixels.
     """
 
     root: Path
@@ -48,6 +54,19 @@ class DatasetEntry:
     train_images: str = "train"
     val_images: str = "val"
     origin: str = ""
+    part_type: str = WHOLE_IMAGES
+    part_scale: float | None = None
+    is_uniform: bool = False
+    rescale_size: int | None = None
+
+    def part_arguments(self) -> dict[str, Any]:
+        """The keywords by which a script's own Dataset learns of the parts."""
+        given = {
+            "ratio": self.part_scale,
+            "uniform_parts": self.is_uniform or None,
+            "part_rescale_size": self.rescale_size,
+        }
+        return {name: value for name, value in given.items() if value is not None}
 
 
 class DataConfig:
@@ -91,6 +110,8 @@ class DataConfig:
             train_images=entry.path("train_images", "train").as_posix(),
             val_images=entry.path("val_images", "val").as_posix(),
             origin=str(entry),
+            part_type=parts,
+            **_part_settings(entry),
         )
 
     def weights_path(self, model_type: str, pretrained_on: str = "imagenet") -> Path | None:
@@ -111,16 +132,10 @@ class DataConfig:
 
     def _part_type(self, dataset: str, parts: str) -> "_Section":
         part_types, special = self._top.section("PART_TYPES"), self._top.section("PARTS")
-        is_special = f"{dataset}_{parts}" in special.values
-        if parts == WHOLE_IMAGES:
-            entry = (
-                special.section(f"{dataset}_{parts}") if is_special else part_types.section(parts)
-            )
-            return entry.with_keys(_DATASET_KEYS)
-        if is_special or parts in part_types.values:
-            raise UserError(
-                f"The part type {parts!r} is not supported: use {WHOLE_IMAGES}, the whole image."
-            )
+        if f"{dataset}_{parts}" in special.values:
+            return special.section(f"{dataset}_{parts}").with_keys(_DATASET_KEYS)
+        if parts == WHOLE_IMAGES or parts in part_types.values:
+            return part_types.section(parts).with_keys(_DATASET_KEYS)
         known = [WHOLE_IMAGES, *part_types.values]
         raise UserError(f"{part_types} has no {parts!r}. {nearest(parts, known)}")
 
@@ -170,6 +185,23 @@ class _Section:
         if not (match := re.fullmatch(r"(-?\d{1,18})(\.0)?", str(value))):
             raise UserError(f"{self}: {key} must be a whole number, not {value!r:.40}.")
         return int(match[1])
+
+
+def _part_settings(entry: _Section) -> dict[str, Any]:
+    scales, is_uniform = entry.values.get("scales") or [], entry.values.get("is_uniform", False)
+    scale, *others = (scales if isinstance(scales, list) else [scales]) or [None]
+    if not isinstance(is_uniform, bool):
+        raise UserError(f"{entry}: is_uniform must be true or false, not {is_uniform!r:.40}.")
+    is_share = isinstance(scale, int | float) and 0 < scale <= 1
+    if not is_share and (is_uniform or scale not in (None, -1)):
+        raise UserError(
+            f"{entry}: scales must be a share of the image such as [0.5], or [-1] for parts that "
+            f"are boxes, not {scales!r:.40}."
+        )
+    if others:
+        logger.warning("%s: of its scales only the first, %s, is used.", entry, scale)
+    rescale_size = entry.integer("rescale_size")
+    return {"part_scale": scale, "is_uniform": is_uniform, "rescale_size": rescale_size}
 
 
 def _closest(name: str, others: Collection[str], cutoff: float = 0.7) -> str | None:

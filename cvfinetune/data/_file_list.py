@@ -35,7 +35,9 @@ def read_file_list(entry: DatasetEntry) -> Annotations:
             images.items(), numbers, in_training, strict=True
         )
     }
-    return Annotations(entry.root / "images", samples, names, entry.n_classes)
+    annotations = Annotations(entry.root / "images", samples, names, entry.n_classes)
+    annotations.written_labels = list(renumbered)
+    return annotations
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:

@@ -4,7 +4,7 @@ import itertools
 import logging
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import chainer
@@ -53,6 +53,8 @@ class Loader(chainer.dataset.Iterator):
             see no later change to the dataset until `finalize` has ended them.
         rank, n_ranks: When repeating, the ranks divide each batch of `batch_size * n_ranks`
             examples. Otherwise they are dealt whole batches in turn.
+        sampler: Draws an epoch's indices, in place of the shuffle. It must give the same number
+            each time, and may repeat or leave out examples.
 
     Attributes:
         current_position: Examples of this epoch that all ranks together have consumed.
@@ -75,6 +77,7 @@ class Loader(chainer.dataset.Iterator):
         n_jobs: int = 0,
         rank: int = 0,
         n_ranks: int = 1,
+        sampler: Callable[[np.random.Generator], np.ndarray] | None = None,
     ) -> None:
         limits = [("batch_size", batch_size, 1), ("seed", seed, 0), ("n_jobs", n_jobs, 0)]
         for name, value, least in limits:
@@ -90,7 +93,9 @@ class Loader(chainer.dataset.Iterator):
         self.dataset, self.batch_size, self.seed = dataset, batch_size, seed
         self.shuffle, self.repeat, self.n_jobs = shuffle, repeat, n_jobs
         self.rank, self.n_ranks = rank, n_ranks
-        self._epoch_size = len(dataset)  # Chainer's progress bar reads this name
+        self._sampler = sampler
+        # Chainer's progress bar reads this name.
+        self._epoch_size = len(sampler(generator(seed, Stream.ORDER, 0)) if sampler else dataset)
         self._latest_order: tuple[int, np.ndarray] | None = None
         self.reset()
 
@@ -183,8 +188,11 @@ class Loader(chainer.dataset.Iterator):
     def _load(self, task: _Task) -> list[Any]:
         examples = []
         with chainer.using_config("train", task.train):
-            for index in self._order(task.epoch)[task.start : task.stop].tolist():
-                seed_globals(self.seed, Stream.EXAMPLE, task.epoch, index)
+            indices = self._order(task.epoch)[task.start : task.stop].tolist()
+            for position, index in enumerate(indices, task.start):
+                # An example that a sampler repeats gets other draws each time.
+                place = position if self._sampler else index
+                seed_globals(self.seed, Stream.EXAMPLE, task.epoch, place)
                 try:
                     examples.append(self.dataset[index])
                 except StopIteration as error:  # the caller would take it for the end of the data
@@ -194,7 +202,9 @@ class Loader(chainer.dataset.Iterator):
     def _order(self, epoch: int) -> np.ndarray:
         if self._latest_order is None or self._latest_order[0] != epoch:
             order = np.arange(self._epoch_size)
-            if self.shuffle:
+            if self._sampler:
+                order = self._sampler(generator(self.seed, Stream.ORDER, epoch))
+            elif self.shuffle:
                 generator(self.seed, Stream.ORDER, epoch).shuffle(order)
             self._latest_order = epoch, order
         return self._latest_order[1]

@@ -29,6 +29,7 @@ def read_annotations(source: DatasetEntry | str | os.PathLike[str]) -> Annotatio
         raise UserError(f"Unknown annotation_type {annotation_type!r}. {advice}")
 
     annotations = _READERS[annotation_type](source)
+    annotations.entry = source
     check_splits(annotations, root)
     if (found := len(annotations.class_names)) != annotations.n_classes:
         stated = f"{source.origin or 'its entry'} says n_classes: {annotations.n_classes}"

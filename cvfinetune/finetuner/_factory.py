@@ -3,9 +3,9 @@
 from typing import Any
 
 from cvfinetune._ranks import launched_size, world
-from cvfinetune.errors import UserError
 from cvfinetune.finetuner._default import DefaultFinetuner, MPIFinetuner
 from cvfinetune.finetuner._finetuner import Finetuner
+from cvfinetune.options._own import without_own
 
 
 class FinetunerFactory:
@@ -30,12 +30,13 @@ class FinetunerFactory:
 
     def __call__(self, opts: Any, **kwargs: Any) -> Finetuner:
         kwargs = self._kwargs | kwargs
-        # Scripts for 0.12 have to switch Sacred off. Here it is off already.
-        if not kwargs.pop("no_sacred", True):
-            raise UserError("no_sacred=False: this release has no Sacred tracker.")
-        if self._mpi or getattr(opts, "mpi", False) or launched_size() > 1:
-            return self._mpi_tuner(opts, **{"mpi": True, **kwargs})
-        return self._default(opts, **kwargs)
+        cls = self._default
+        if self._mpi or without_own(vars(opts)).get("mpi") or launched_size() > 1:
+            cls, kwargs = self._mpi_tuner, {"mpi": True, **kwargs}
+        if issubclass(cls, DefaultFinetuner):
+            return cls(**{"opts": opts, **cls.extract_kwargs(opts), **kwargs})
+        kwargs.pop("no_sacred", None)  # it is off unless the options ask for it
+        return cls(opts, **kwargs)
 
     def get(self, key: str, default: Any = None) -> Any:
         """A keyword for the finetuner. "comm" is the communicator once an MPI finetuner exists."""

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import dataclasses
 import logging
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -23,16 +22,17 @@ from cvfinetune.data import (
     read_annotations,
 )
 from cvfinetune.errors import UserError
-from cvfinetune.finetuner import _machine, _optimizer, _rows
+from cvfinetune.finetuner import _effects, _input, _machine, _optimizer, _rows
 from cvfinetune.finetuner._initial_weights import find_weights
 from cvfinetune.finetuner._saved_options import check_same_data, stored_form
-from cvfinetune.finetuner._start import claimed_output, plan_start, resume_command
+from cvfinetune.finetuner._start import Start, claimed_output, plan_start, resume_command
 from cvfinetune.models import Classifier, CrossEntropy, Model, ModelFactory
+from cvfinetune.models._loss import hinge
 from cvfinetune.models._weights import Weights
 from cvfinetune.optimizers import LossScale, Mixing, Update
 from cvfinetune.options import Options
 from cvfinetune.options._combinations import JITTERS
-from cvfinetune.options._values import InferredSize
+from cvfinetune.options._own import own_flags
 from cvfinetune.training import Evaluator, Trainer
 from cvfinetune.training.extensions._snapshot import Interrupted
 
@@ -48,6 +48,8 @@ class Finetuner:
     `model`, `clf`, `train_data`, `val_data`, `train_iter`, `val_iter`, `opt`, `updater`,
     `evaluator`, and in `run` the `trainer`.
     """
+
+    _cross_entropy = CrossEntropy
 
     def __init__(
         self,
@@ -80,7 +82,7 @@ class Finetuner:
         self.options = Options.of(self.opts)
         self._ranks = _machine.join_ranks(self.options, mpi, comm)
         self.device = _machine.select_device(self.options.gpu, self._ranks)
-        self._start = self._ranks.from_first(lambda: plan_start(self.options))
+        self._start = self._ranks.from_first(self._plan_start)
         self._settle(**self._start.settled)
         with self._computing():
             self._assemble()
@@ -94,6 +96,11 @@ class Finetuner:
     def n_classes(self) -> int:
         """The rows of a fresh head."""
         return self.annotations.n_classes + self.options.label_shift * self._has_own_dataset
+
+    @property
+    def prepare(self) -> Any:
+        """What a script's own Dataset calls to make an image the model's input."""
+        return self.model.prepare
 
     def read_annotations(self) -> Annotations:
         options = self.options
@@ -112,22 +119,12 @@ class Finetuner:
 
     def new_dataset(self, subset: str) -> Any:
         """The "train" or the "test" images."""
-        options, annotations = self.options, self.annotations
-        kwargs: dict[str, Any] = {
-            "annotations": annotations,
-            "uuids": annotations.train_uuids if subset == "train" else annotations.test_uuids,
-        }
+        annotations = self.annotations
+        uuids = annotations.train_uuids if subset == "train" else annotations.test_uuids
         if self._has_own_dataset:
-            self.dataset_cls.label_shift = options.label_shift
-            kwargs |= dict.fromkeys(["size", "part_size"], options.input_size)
-            kwargs |= {"prepare": self.model.prepare}
-            kwargs |= {"center_crop_on_val": options.center_crop_on_val}
-        else:
-            jitters = (getattr(options, name) for name in JITTERS)
-            augment = Augmentation(options.augmentations, *jitters) if subset == "train" else None
-            kwargs |= {"prepare": self.model.preprocessing, "augment": augment, "rows": self._rows}
-        extra = self.dataset_kwargs_factory(subset) if self.dataset_kwargs_factory else {}
-        return self.dataset_cls(**kwargs | extra)
+            self.dataset_cls.label_shift = self.options.label_shift
+        kwargs = {"annotations": annotations, "uuids": uuids, **self._dataset_kwargs(subset)}
+        return self.dataset_cls(**kwargs)
 
     def new_iterator(self, dataset: Any, train: bool) -> chainer.dataset.Iterator:
         """A training batch is one update's images: the optimizer splits it."""
@@ -170,7 +167,8 @@ class Finetuner:
         """Train, or with --only_eval validate. Further keywords go to the trainer."""
         self.trainer_cls = trainer_cls or self.trainer_cls
         if opts is not None and opts is not self.opts:
-            self._settle(**{k: v for k, v in vars(opts).items() if k not in self._settled})
+            vars(self.opts).update({k: v for k, v in vars(opts).items() if k not in self._settled})
+            self._settle()
         options, start = self.options, self._start
         if start.finished and not options.only_eval:
             _logger.info("The run in %s is finished. To go on, raise --epochs.", options.output)
@@ -183,28 +181,20 @@ class Finetuner:
             trainer.out = self._ranks.from_first(lambda: self._claim_output(stack))
             self._settle(output=type(options.output)(trainer.out))
             trainer.run_record |= {"options": stored_form(self.opts), "data": self._data_record()}
-            trainer.resume_command = resume_command(self.options, self._ranks.size)
+            if "resume" not in own_flags(vars(self.opts)):
+                trainer.resume_command = resume_command(self.options, self._ranks.size)
             stack.callback(self.val_iter.finalize)
             trainer.run(options.init_eval)
 
     def _assemble(self) -> None:
         self.data_config = DataConfig.read(self.options.data)
-        self.annotations = self._ranks.first_on_each_machine(self.read_annotations)
+        self.annotations = self._ranks.first_on_each_machine(self._read_data)
         if self._start.checkpoint:
             check_same_data(self.options, self._start.checkpoint, self._data_record())
         seed_globals(self.options.seed or 0, Stream.INITIAL_WEIGHTS)
-        self._loss = CrossEntropy(self.options.label_smoothing)
-        self.model = self.new_model()
-        self.clf = self.new_classifier()
-        self._load_weights()
-        self._make_datasets()
-        self._check_options_have_effect()
-        self.train_iter = self.new_iterator(self.train_data, train=True)
-        self.val_iter = self.new_iterator(self.val_data, train=False)
-        self.clf.to_device(self.device)
-        self._make_optimizer()
-        self.updater = self.new_updater()
-        self.evaluator = self.new_evaluator()
+        smoothing = self.options.label_smoothing
+        self._loss: Any = hinge if self.options.l1_loss else self._cross_entropy(smoothing)
+        self._make_parts()
         _logger.info(
             "%s at %d px on %s: %d classes, %d training and %d validation images, seed %d",
             *(self.options.model_type, self.options.input_size, self.options.dataset),
@@ -214,64 +204,82 @@ class Finetuner:
         ranks = f", on each of {self._ranks.size} ranks" if self._ranks.size > 1 else ""
         _logger.info("Back end: %s%s", kernels.describe_backend(self.device.xp), ranks)
 
-    def _load_weights(self) -> None:
-        options, start, model = self.options, self._start, self.model
-        self._keeps_head = bool(start.checkpoint or options.load or options.load_parts)
-        if start.checkpoint and start.source:
-            weights: Weights | None = Weights.of_archive(start.source, start.checkpoint)
-        else:
-            weights = self._ranks.first_on_each_machine(
-                lambda: find_weights(options, self.data_config, self.clf)
-            )
-        if weights:
-            weights.load_into(self.clf, keep_head=self._keeps_head)
+    def _plan_start(self) -> Start:
+        return plan_start(self.options)
 
-        size = options.input_size
-        if size == "infer" or isinstance(size, InferredSize):
-            size = model.preprocessing.size
-        changes: dict[str, Any] = {
-            "size": model.input_sizes[1] if size == "infer_big" else size,
-            "framing": "crop" if options.center_crop_on_val else model.preprocessing.framing,
-            "reduced_decode": not self._has_own_dataset,
-        }
-        model.preprocessing = dataclasses.replace(model.preprocessing, **changes)
-        self._settle(input_size=model.preprocessing.size)
+    def _read_data(self) -> Annotations:
+        return self.read_annotations()
+
+    def _make_parts(self) -> None:
+        self.model = self.new_model()
+        self.clf = self.new_classifier()
+        if weights := self._find_weights(self.clf):
+            weights.load_into(self.clf, keep_head=self._keeps_head, strict=self._loads_strictly)
+        self._settle_input(self._models, weights)
+        self._make_datasets()
+        self.train_iter = self.new_iterator(self.train_data, train=True)
+        self.val_iter = self.new_iterator(self.val_data, train=False)
+        self._finish_classifier()
+        self._make_optimizer()
+        self.updater = self.new_updater()
+        self.evaluator = self.new_evaluator()
+
+    def _find_weights(self, clf: chainer.Link) -> Weights | None:
+        if self._start.checkpoint and self._start.source:
+            return Weights.of_archive(self._start.source, self._start.checkpoint)
+        return self._ranks.first_on_each_machine(
+            lambda: find_weights(self.options, self.data_config, clf)
+        )
+
+    def _settle_input(self, models: list[Model], weights: Weights | None) -> None:
+        built_in = not self._has_own_dataset
+        for model in models:
+            if built_in and weights and weights.source.endswith(".ckpt.npz"):
+                _input.centre_values(model)
+            _input.apply_options(
+                self.options, model, crop=self._crops_centre, reduced_decode=built_in
+            )
+        part_size = _input.side(self.options.part_input_size, self.model, self.model.input_sizes[0])
+        self._settle(input_size=self.model.preprocessing.size, part_input_size=part_size)
 
     def _make_datasets(self) -> None:
-        model, annotations = self.model, self.annotations
-        self._rows = list(range(len(annotations.class_names)))
-        if self._keeps_head and not self._has_own_dataset:
-            self._rows = _rows.rows_in_loaded_head(model, annotations, self.options.label_shift)
+        own = self.dataset_cls if self._has_own_dataset else None
+        _effects.check_data_options(self.options, self.model, own, self._keeps_head)
+        self._rows = list(range(len(self.annotations.class_names)))
+        if self._keeps_head and not own:
+            shift = self.options.label_shift
+            self._rows = _rows.rows_in_loaded_head(self.model, self.annotations, shift)
         self.train_data = self.new_dataset("train")
         self.val_data = self.new_dataset("test")
+
+    def _dataset_kwargs(self, subset: str) -> dict[str, Any]:
+        options = self.options
+        kwargs: dict[str, Any]
+        if self._has_own_dataset:
+            kwargs = {"size": options.input_size, "part_size": options.part_input_size}
+            kwargs |= {"prepare": self.prepare, "center_crop_on_val": options.center_crop_on_val}
+            kwargs |= self.annotations.entry.part_arguments()
+        else:
+            jitters = (getattr(options, name) for name in JITTERS)
+            augment = Augmentation(options.augmentations, *jitters) if subset == "train" else None
+            kwargs = {"prepare": self.model.preprocessing, "augment": augment, "rows": self._rows}
+        return kwargs | (self.dataset_kwargs_factory(subset) if self.dataset_kwargs_factory else {})
+
+    def _finish_classifier(self) -> None:
+        self._name_rows()
+        if self.options.class_weights:
+            names = self.model.class_names
+            self._loss.class_weights = _rows.balanced_weights(self.annotations, names)
+        _effects.check_loss_options(self.options, self.clf, self._loss)
+        self.clf.to_device(self.device)
+
+    def _name_rows(self) -> None:
+        model, annotations = self.model, self.annotations
         if type(self.train_data) is ImageDataset:
             _rows.name_rows(model, annotations, dict(enumerate(self._rows)))
         elif not self._start.checkpoint:
             rows = _rows.observed_rows(self.train_data, annotations, model.n_classes)
             _rows.name_rows(model, annotations, rows)
-        if self.options.class_weights:
-            self._loss.class_weights = _rows.balanced_weights(annotations, model.class_names)
-
-    def _check_options_have_effect(self) -> None:
-        options = self.options
-        if getattr(self.clf, "loss_func", None) is not self._loss:
-            for name in options.changed("label_smoothing", "class_weights"):
-                raise UserError(f"--{name} has no effect on a classifier with its own loss_func.")
-        if (options.mixup or options.cutmix) and not getattr(self.clf, "takes_mixed_labels", False):
-            raise UserError(
-                f"--mixup and --cutmix make labels into rows of probabilities, which "
-                f"{type(self.clf).__name__} may not take. If it can, set takes_mixed_labels."
-            )
-        if self._has_own_dataset:
-            unused = options.changed("augmentations", *JITTERS)
-            reason = f"unless {self.dataset_cls.__name__} acts on it"
-        elif "color_jitter" not in options.augmentations and (unused := options.changed(*JITTERS)):
-            reason = "without color_jitter in --augmentations"
-        else:
-            unused = ["label_shift"] * (options.label_shift > 1 and not self._keeps_head)
-            reason = "on the built-in dataset, whose head has one row for each class"
-        for name in unused:
-            _logger.warning("--%s has no effect %s.", name, reason)
 
     def _make_optimizer(self) -> None:
         options = self.options
@@ -303,6 +311,23 @@ class Finetuner:
         """Whether the dataset is a script's own, which gets the arguments that 0.12 gave."""
         return not issubclass(self.dataset_cls, ImageDataset)
 
+    @property
+    def _models(self) -> list[Model]:
+        return [getattr(self.clf, name) for name in getattr(self.clf, "model_names", ["model"])]
+
+    @property
+    def _keeps_head(self) -> bool:
+        loads = (self.options.load and not self.options.headless) or self.options.load_parts
+        return bool(self._start.checkpoint or loads)
+
+    @property
+    def _loads_strictly(self) -> bool:
+        return bool(self._start.checkpoint) or self.options.load_strict
+
+    @property
+    def _crops_centre(self) -> bool:
+        return self.options.center_crop_on_val
+
     def _data_record(self) -> dict[str, Any]:
         annotations = self.annotations
         counts = {"train": len(annotations.train_uuids), "val": len(annotations.test_uuids)}
@@ -310,11 +335,12 @@ class Finetuner:
 
     @property
     def _settled(self) -> set[str]:
-        return {*self._start.settled, "input_size"}
+        return {*self._start.settled, "input_size", "part_input_size"}
 
     def _settle(self, **values: Any) -> None:
         """Change options, also in the script's own namespace, where it may look them up."""
-        vars(self.opts).update(values)
+        own = own_flags(vars(self.opts))
+        vars(self.opts).update({k: value for k, value in values.items() if k not in own})
         self.options = Options.of(self.opts)
 
     @contextlib.contextmanager

@@ -8,6 +8,7 @@ import chainer
 from cvfinetune._storage import read_checkpoint, state_of
 from cvfinetune.data import DataConfig
 from cvfinetune.errors import UserError, first_few
+from cvfinetune.models import Model
 from cvfinetune.models._hub import download_weights
 from cvfinetune.models._keywords import select
 from cvfinetune.models._weights import Weights
@@ -21,14 +22,21 @@ def find_weights(options: Options, config: DataConfig, clf: chainer.Link) -> Wei
         return None
     if options.load_parts:
         return _assemble(options.part_paths, clf)
+    weights = _whole(options, config, clf.model).below(options.load_path)
+    weights.maybe_mirrored &= not (options.legacy_mirror or options.swap_channels)
+    return weights
+
+
+def _whole(options: Options, config: DataConfig, model: Model) -> Weights:
     if path := options.load or options.weights:
         return Weights.read(path)
     named = config.weights_path(options.model_type, options.pretrained_on)
     if named is not None:
-        if named.exists() or options.pretrained_on != "imagenet" or not clf.model.hub_id:
+        if named.exists() or options.pretrained_on != "imagenet" or not model.hub_id:
             return Weights.read(named)
-        _logger.warning("%s does not exist. Using %s from the hub.", named, clf.model.hub_id)
-    return download_weights(clf.model)
+        _logger.warning("%s does not exist. Using %s from the hub.", named, model.hub_id)
+    published = model.published_weights()
+    return Weights.read(published) if published else download_weights(model)
 
 
 def _assemble(paths: dict[str, str], clf: chainer.Link) -> Weights:

@@ -44,7 +44,9 @@ def new_hooks(options: Options) -> list[Any]:
     if options.grad_clip:
         wanted.append(hooks.GradientClipping(options.grad_clip))
     if options.decay:
-        wanted.append(hooks.GroupedWeightDecay(options.decay, options.decay_all))
+        wanted.append(
+            hooks.GroupedWeightDecay(options.decay, options.decay_all, l1=options.l1_loss)
+        )
     if options.ema:
         wanted.append(hooks.EMA(options.ema))
     return wanted

@@ -45,11 +45,11 @@ def observed_rows(dataset: Any, annotations: Annotations, n_rows: int) -> dict[i
     with globals_restored():
         for label, index in sorted(first_index.items()):
             example = dataset[index]
-            row = np.asarray(example[-1] if isinstance(example, tuple | list) else None)
-            if row.shape or row.dtype.kind not in "iu":
+            numbers = [*filter(_is_whole, example)] if isinstance(example, tuple | list) else []
+            if not numbers:
                 return {}
-            check_label(int(row), n_rows)
-            rows[label] = int(row)
+            rows[label] = int(numbers[-1])
+            check_label(rows[label], n_rows)
     return rows if len(set(rows.values())) == len(rows) else {}
 
 
@@ -75,6 +75,11 @@ def balanced_weights(annotations: Annotations, names: Sequence[str | None] | Non
     uuids = annotations.train_uuids
     counts = Counter[str | None](annotations.class_names[annotations.label(uuid)] for uuid in uuids)
     return [len(uuids) / len(counts) / counts[name] if name in counts else 1.0 for name in names]
+
+
+def _is_whole(value: Any) -> bool:
+    is_number = isinstance(value, int | np.generic | np.ndarray) and np.ndim(value) == 0
+    return is_number and np.asarray(value).dtype.kind in "iu"
 
 
 def _other_classes(problem: str) -> UserError:

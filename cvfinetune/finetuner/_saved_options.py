@@ -10,20 +10,20 @@ from cvfinetune.errors import UserError
 from cvfinetune.options import Options
 from cvfinetune.options._definition import FLAGS, default_of
 from cvfinetune.options._flag import Effect
+from cvfinetune.options._own import own_flags, without_own
 from cvfinetune.options._values import InferredSize
 
 _logger = logging.getLogger(__name__)
 _PATHS = ("data", "load", "weights")
+_SIZES = ("input_size", "part_input_size")
 _BUILT_IN = ("model_type", "optimizer")  # the saved arrays fit no other
 
 
 def stored_form(opts: Any) -> dict[str, Any]:
     """Plain values, a script's own flags included, that serve as a config from any folder."""
-    values = {
-        name: _plain(value)
-        for name, value in vars(opts).items()
-        if name != "config" and not (name in FLAGS and FLAGS[name].effect is Effect.INVOCATION)
-    }
+    passing = {"config", *(name for name in FLAGS if FLAGS[name].effect is Effect.INVOCATION)}
+    passing -= own_flags(vars(opts))
+    values = {name: _plain(value) for name, value in vars(opts).items() if name not in passing}
     values |= {name: os.path.abspath(values[name]) for name in _PATHS if values.get(name)}
     if parts := Options.of(opts).part_paths:
         values["load_parts"] = [f"{k}={os.path.abspath(path)}" for k, path in parts.items()]
@@ -37,12 +37,12 @@ def reconcile(options: Options, checkpoint: Archive, source: Path) -> dict[str, 
             f"{source} is from a plain Chainer trainer. Resume it there, with "
             "cvfinetune.training.resume, or start from its weights with --load."
         )
-    given, saved = stored_form(options), checkpoint.meta["run"]["options"]
+    given, saved = stored_form(options), without_own(checkpoint.meta["run"]["options"])
     taken, differing = {}, {}
     for name, flag in FLAGS.items():
         then = saved.get(name, default_of(name))  # an option that is newer than the checkpoint
         is_open = flag.effect is Effect.START and not options.changed(name)
-        if is_open or (name == "input_size" and _is_inferred(options.input_size)):
+        if is_open or (name in _SIZES and _is_inferred(getattr(options, name))):
             taken[name] = then
         elif flag.effect in (Effect.RESULT, Effect.START) and not _agree(name, given[name], then):
             differing[name] = then
@@ -75,7 +75,7 @@ def check_same_data(options: Options, checkpoint: Archive, data: dict[str, Any])
 
 
 def _is_inferred(size: Any) -> bool:
-    return size == "infer" or isinstance(size, InferredSize)
+    return isinstance(size, str | InferredSize)
 
 
 def _agree(name: str, given: Any, saved: Any) -> bool:

@@ -58,8 +58,8 @@ class Classifier(chainer.Chain):
         self.report(loss=loss, **self.evaluations(logits, main_labels))
         return loss
 
-    def loss(self, logits: chainer.Variable, labels: Any) -> chainer.Variable:
-        return self.loss_func(logits, labels)
+    def loss(self, logits: chainer.Variable, labels: Any, **kwargs: Any) -> chainer.Variable:
+        return self.loss_func(logits, labels, **kwargs)
 
     def evaluations(self, logits: chainer.Variable, labels: Any) -> dict[str, Any]:
         """Metrics by name, each a mean over the batch."""

@@ -11,16 +11,20 @@ class GroupedWeightDecay:
 
     Under `AdamW` a weight shrinks by its own learning rate times `rate`, as in PyTorch. Under other
     optimizers `rate` times the weight is added to the gradient. `decoupled` overrides that choice.
+    With `l1` the weight's sign takes the place of the weight.
     """
 
     name = "GroupedWeightDecay"
     timing = "pre"
     call_for_each_param = False
 
-    def __init__(self, rate: float, decay_all: bool = False, decoupled: bool | None = None) -> None:
+    def __init__(
+        self, rate: float, decay_all: bool = False, decoupled: bool | None = None, l1: bool = False
+    ) -> None:
         self.rate = checked_amount("The weight decay", rate)
         self.decay_all = decay_all
         self.decoupled = decoupled
+        self.l1 = l1
 
     def rate_of(self, param: chainer.Parameter) -> float:
         spared = param.name in ("b", "bias", "gamma", "beta") and not self.decay_all
@@ -39,7 +43,7 @@ class GroupedWeightDecay:
         for param in optimizer.target.params():
             if is_trained(param) and (rate := self.rate_of(param)):
                 hooks = param.update_rule._hookable._pre_update_hooks
-                hooks.setdefault(id(self), _PendingDecay()).due = rate, scaled_by
+                hooks.setdefault(id(self), _PendingDecay(self.l1)).due = rate, scaled_by
 
 
 class _PendingDecay:
@@ -49,11 +53,19 @@ class _PendingDecay:
 
     due: tuple[float, str | None] = (0.0, None)
 
+    def __init__(self, l1: bool) -> None:
+        self._l1 = l1
+
     def __call__(self, rule: chainer.UpdateRule, param: chainer.Variable) -> None:
         (rate, scaled_by), self.due = self.due, (0.0, None)
-        if rate and scaled_by:
+        if not rate:
+            return
+        penalised = param.xp.sign(param.array) if self._l1 else param.array
+        if scaled_by and self._l1:
+            param.array -= rate * float(getattr(rule.hyperparam, scaled_by)) * penalised
+        elif scaled_by:
             param.array *= 1 - rate * float(getattr(rule.hyperparam, scaled_by))
-        elif rate:
-            decayed = rate * param.array
+        else:
+            decayed = rate * penalised
             decayed += param.grad  # the gradient itself may be read-only, or another's too
             param.grad = decayed

@@ -14,10 +14,14 @@ from cvfinetune._ranks import Ranks
 class Means:
     """Running means, in float64, of the scalars in observations.
 
-    A value that is added once, or always the same, comes out unrounded.
+    A value that is added once, or always the same, comes out unrounded. An object that only
+    poses as a scalar, to compute a whole epoch's metric once it is divided, is summed and divided
+    as Chainer's summaries do it, unless `numbers_only`.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, numbers_only: bool = False) -> None:
+        self._numbers_only = numbers_only
+        self._sums: dict[str, tuple[Any, float]] = {}
         self._means: dict[str, tuple[float, float]] = {}  # the mean, and its weight
 
     def add(self, observation: Mapping[str, Any], images: int) -> None:
@@ -25,15 +29,21 @@ class Means:
             # As in Chainer's summaries, a pair is a value with its own weight.
             is_pair = isinstance(reported, tuple) and len(reported) == 2
             value, weight = map(chainer.as_array, reported if is_pair else (reported, images))
-            if (isinstance(value, Real) or getattr(value, "ndim", None) == 0) and weight:
+            if not (isinstance(value, Real) or getattr(value, "ndim", None) == 0) or not weight:
+                continue
+            if hasattr(value, "__float__"):
                 mean, total = self._means.get(name, (0.0, 0.0))
                 total += float(weight)
                 self._means[name] = mean + (float(value) - mean) * (float(weight) / total), total
+            elif not self._numbers_only:
+                so_far, total = self._sums.get(name, (0.0, 0.0))
+                self._sums[name] = so_far + weight * value, total + weight
 
     def result(self, ranks: Ranks | None = None) -> dict[str, float]:
         """The means, over all `ranks` if those are given."""
         joint = Means()
-        for means in ranks.gather(self._means) if ranks else [self._means]:
+        own = self._means | {name: (float(x / n), n) for name, (x, n) in self._sums.items()}
+        for means in ranks.gather(own) if ranks else [own]:
             joint.add(means, 1)
         return {name: mean for name, (mean, _) in joint._means.items()}
 

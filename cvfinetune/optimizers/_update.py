@@ -102,7 +102,7 @@ class Update:
             if param.requires_grad:  # frozen ones keep the zeros that Chainer would make anew
                 param.cleargrad()
 
-        means = Means()
+        means = Means(numbers_only=True)  # the others are left for the log to sum
         for start in range(0, n_images, self._batch_size or n_images):
             part = range(n_images)[start:][: self._batch_size]
             part_args = [_cut(value, part, n_images) for value in args]

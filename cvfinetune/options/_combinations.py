@@ -45,6 +45,12 @@ def check_combinations(options: Any) -> None:
     refuse_unused(f"with -opt {options.optimizer}", *_IGNORED_BY_OPTIMIZER[options.optimizer])
     if all("=" in keyword for keyword in options.finetune_keywords):
         refuse_unused("without a plain keyword in --finetune_keywords", "finetune_factor")
+    if options.from_scratch or options.load_parts:
+        refuse_unused("with --from_scratch or --load_parts", "headless", "load_path")
+    if options.l1_loss:
+        refuse_unused("with --l1_loss", "label_smoothing", "class_weights", "mixup", "cutmix")
+    if options.no_sacred:
+        refuse_unused("with --no_sacred", "sacred")
     if options.resume is None:
         refuse_unused("without --resume", "resume_options")
 

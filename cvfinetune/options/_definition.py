@@ -9,6 +9,7 @@ from cvfinetune.errors import UserError
 from cvfinetune.options import _values as v
 from cvfinetune.options._combinations import check_combinations
 from cvfinetune.options._flag import Effect, Flag, Group
+from cvfinetune.options._own import without_own
 
 _data = Group("data")
 _model = Group("model")
@@ -20,6 +21,7 @@ _schedule = Group("schedule")
 _augment = Group("augmentation")
 _evaluation = Group("evaluation")
 _output = Group("output and checkpoints", Effect.NONE)
+_tracking = Group("trackers", Effect.NONE)
 
 _FACTOR = v.Pair("KEYWORD or KEYWORD=FACTOR", v.AMOUNT, optional=True)
 _EPOCH = v.Pair("KEYWORD=EPOCH", v.COUNT)
@@ -43,6 +45,14 @@ class Options:
     model_type: str = _model(None, v.text, "such as cvmodelz.ResNet50", short="-mt")
     input_size: int | str = _model(
         "infer", v.size, "image side: a number, infer (the weights' own) or infer_big (448)")
+    part_input_size: int | str = _model("infer", v.size, "the same for part crops")
+    pooling: str = _model(
+        "g_avg", v.OneOf(("g_avg", "avg", "tf_avg", "max"), left_out=("cbil", "alpha")),
+        "of the last map; the first three are its mean")
+    prepare_type: str = _model(
+        "model", v.OneOf(("model", "custom", "chainercv2"), left_out=("tf",)), "preprocessing")
+    swap_channels: bool = _model.switch("feed BGR")
+    legacy_mirror: bool = _model.switch("mirror all images, as 0.12 did for ResNet and VGG")
 
     pretrained_on: str = _start(
         "imagenet", v.text, "which of the model's weights in data.yml", short="-pt")
@@ -51,6 +61,9 @@ class Options:
     load_parts: list[str] = _start(
         [], _PART, "each part from another run or checkpoint", many="+", metavar="K=PATH")
     from_scratch: bool = _start.switch("start from random weights")
+    headless: bool = _start.switch("leave the loaded head out")
+    load_path: str = _start("", v.text, "the keys' prefix inside the file", metavar="PREFIX")
+    load_strict: bool = _start.switch("refuse missing and unknown tensors", effect=Effect.NONE)
 
     gpu: list[int] = _machine(
         [-1], v.Number(int, -1), "GPU ids, one for each MPI rank on a machine; -1 is the CPU",
@@ -79,6 +92,7 @@ class Options:
     decay_all: bool = _training.switch("also decay biases and normalisation")
     grad_clip: float | None = _training(None, v.POSITIVE, "limit of the gradients' global norm")
     label_smoothing: float = _training(0.0, v.SHARE, "share of a uniform target")
+    l1_loss: bool = _training.switch("hinge loss, and --decay as an L1 penalty")
     class_weights: str | None = _training(None, v.OneOf(("balanced",)), "weigh rare classes up")
     ema: float | None = _training(
         None, v.Number(most=1, strict=True), "validate and save a moving average of the weights",
@@ -154,6 +168,12 @@ class Options:
     loglevel: str = _output("INFO", lambda level: _LEVELS(str(level).upper()), "verbosity")
     debug: bool = _output.switch("tracebacks, debug messages and Chainer's NaN checks")
 
+    tensorboard: bool = _tracking.switch("write events into tensorboard/ in the run's folder")
+    sacred: str | None = _tracking(
+        None, v.path, "record the run with Sacred: in a folder, in mongodb, or alone in sacred/ "
+        "in the run's folder", bare="", metavar="WHERE")
+    no_sacred: bool = _tracking.switch("the default, for scripts that say so")
+
     def __post_init__(self) -> None:
         for name, flag in FLAGS.items():
             value, label = getattr(self, name), name if flag.positional else f"--{name}"
@@ -172,7 +192,7 @@ class Options:
     @classmethod
     def of(cls, opts: Any) -> Self:
         """The options in a parser's result. What it lacks has its default."""
-        return cls(**{name: value for name, value in vars(opts).items() if name in FLAGS})
+        return cls(**{k: value for k, value in without_own(vars(opts)).items() if k in FLAGS})
 
     def changed(self, *names: str) -> list[str]:
         """Those of the named options that are not at their default."""

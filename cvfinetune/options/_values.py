@@ -54,8 +54,14 @@ SHARE = Number(most=1)
 @dataclass(frozen=True)
 class OneOf:
     choices: tuple[str, ...]
+    left_out: tuple[str, ...] = ()
 
     def __call__(self, value: Any) -> str:
+        if value in self.left_out:
+            raise ValueError(
+                f"{value!r} is left out, since it never worked in cvfinetune 0.12. "
+                f"Choose from: {', '.join(self.choices)}."
+            )
         if value not in self.choices:
             raise ValueError(f"there is no {value!r}. {nearest(value, self.choices)}")
         return value

@@ -11,7 +11,9 @@ from cvfinetune._text import read_yaml
 from cvfinetune.errors import UserError, nearest
 from cvfinetune.options._definition import FLAGS, REQUIRED, Options, default_of
 from cvfinetune.options._flag import Flag
+from cvfinetune.options._own import OWN_FLAGS, own_flags
 from cvfinetune.options._values import InferredSize, OneOf
+from cvfinetune.parser import _yielding
 from cvfinetune.parser._messages import configure_messages
 
 
@@ -21,7 +23,11 @@ def default_factory(extra_list: Iterable[Arg] = ()) -> ArgFactory:
 
 
 class FineTuneParser(BaseParser):
-    """A cvargparse parser with a flag for each option, and `--config`."""
+    """A cvargparse parser with a flag for each option, and `--config`.
+
+    A script may define any flag that cvfinetune 0.12 lacked, here or in a parser that has this one
+    as a parent. Its definition replaces ours, and the option stays at its default.
+    """
 
     def __init__(self, arglist: Any = (), *args: Any, nologging: bool = False, **kwargs: Any):
         kwargs.setdefault("usage", "%(prog)s data.yml DATASET PARTS -mt MODEL [options]")
@@ -31,11 +37,20 @@ class FineTuneParser(BaseParser):
         for name, flag in FLAGS.items():
             if not (nologging and name in ("logfile", "loglevel")):
                 self.add_args([_argument(name, flag)], group_name=flag.group)
+        for action in self._actions:
+            if action.dest in {"config", *FLAGS} - _yielding.OLD_FLAGS:
+                _yielding.mark(action)
         self.add_args(arglist)
+
+    @property
+    def _our_flags(self) -> set[str]:
+        return {"config", *FLAGS} - own_flags(self._defaults)
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         """Like argparse's, with the values of `--config` in place of the defaults."""
         args = sys.argv[1:] if args is None else list(args)
+        if "config" not in self._our_flags:
+            return super().parse_known_args(args, namespace)
         finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
         finder.add_argument("--config", nargs="?")
         path = finder.parse_known_args(args)[0].config
@@ -58,11 +73,13 @@ class FineTuneParser(BaseParser):
     def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
         parsed = super().parse_args(args, namespace)
         options = Options.of(parsed)
-        vars(parsed).update({name: getattr(options, name) for name in FLAGS if name in parsed})
+        ours = self._our_flags & vars(parsed).keys() & FLAGS.keys()
+        vars(parsed).update({name: getattr(options, name) for name in ours})
         if self._configures_messages:
             configure_messages(options)
-        if isinstance(options.input_size, str):
-            parsed.input_size = _inferred_size(options)
+        for name in ("input_size", "part_input_size"):
+            if isinstance(size := getattr(options, name), str):
+                setattr(parsed, name, _inferred_size(options.model_type, size))
         return parsed
 
     def error(self, message: str) -> NoReturn:
@@ -78,12 +95,13 @@ class FineTuneParser(BaseParser):
             raise UserError(f"{path} must map option names to values, such as `epochs: 5`.")
         actions = {a.dest: a for a in self._actions if a.dest not in ("help", "config")}
         values = {}
+        config.pop(OWN_FLAGS, None)  # from args.yml; this parser knows its own
         for name, value in config.items():
             if name not in actions:
                 raise UserError(f"{path}: there is no option {name!r}. {nearest(name, actions)}")
             convert = actions[name].type
             try:
-                if value is not None and name in FLAGS:
+                if value is not None and name in self._our_flags:
                     values[name] = FLAGS[name].value_of(value)
                 elif value is not None:
                     is_text = isinstance(value, str) and callable(convert)
@@ -119,8 +137,8 @@ def _argument(name: str, flag: Flag) -> Arg:
     return Arg(*names, type=read, metavar=metavar, required=name in REQUIRED, **details)
 
 
-def _inferred_size(options: Options) -> int:
+def _inferred_size(model_type: str, size: str) -> int:
     from cvfinetune.models import ModelFactory  # late, so that --help needs no Chainer
 
-    normal, big = ModelFactory.get_class(options.model_type).input_sizes
-    return big if options.input_size == "infer_big" else InferredSize(normal)
+    normal, big = ModelFactory.get_class(model_type).input_sizes
+    return big if size == "infer_big" else InferredSize(normal)

@@ -11,14 +11,15 @@ from cvfinetune.errors import UserError
 def steps_per_epoch(trainer: chainer.training.Trainer) -> float:
     """A fraction for Chainer's own iterators, whose batches straddle epochs."""
     iterator: Any = trainer.updater.get_iterator("main")
+    batches_per_update = getattr(trainer.updater, "batches_per_update", 1)
     if hasattr(iterator, "batches_per_epoch"):
-        return iterator.batches_per_epoch
+        return math.ceil(iterator.batches_per_epoch / batches_per_update)
     if not (hasattr(iterator, "dataset") and hasattr(iterator, "batch_size")):
         raise UserError(
             f"The length of an epoch is unknown: give {type(iterator).__name__} the attribute "
             "`batches_per_epoch`."
         )
-    return len(iterator.dataset) / iterator.batch_size
+    return len(iterator.dataset) / iterator.batch_size / batches_per_update
 
 
 def steps_in(epochs: float, per_epoch: float) -> int:

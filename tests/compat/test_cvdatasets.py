@@ -43,7 +43,7 @@ def test_examples_are_pixels_parts_and_renumbered_labels(root):
     assert (train.labels.tolist(), test.uuids.tolist()) == ([1, 0, 0], ["id2"])
     pixels, parts, label = test[0]
     np.testing.assert_array_equal(pixels, np.full((10, 12, 3), 2, np.uint8), strict=True)
-    assert (parts, label) == (None, 1)
+    assert (parts, label) == ([], 1)
 
 
 def test_a_subclass_gets_its_arguments_and_works_with_chainers_iterators(root):

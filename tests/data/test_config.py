@@ -105,12 +105,24 @@ def test_a_programs_own_key_gets_a_warning(config, caplog):
     assert "'NOTES' has no effect" in caplog.text
 
 
+def test_an_unknown_part_type_is_refused(config):
+    with pytest.raises(UserError, match="Did you mean 'GLOBAL'"):
+        config().dataset("BIRDS", "GLOBL")
+
+
+def test_a_parts_entry_takes_the_place_of_its_part_type(config):
+    special = "PARTS: {BIRDS_UNI2x2: {annotations: CS, scales: [-1], rescale_size: 427}}"
+    entry = config("PARTS: []", special).dataset("BIRDS", "UNI2x2")
+    assert (entry.root.name, entry.part_type) == ("CS", "UNI2x2")
+    assert entry.part_arguments() == {"ratio": -1, "part_rescale_size": 427}
+
+
 @pytest.mark.parametrize(
-    ("parts", "message"), [("GLOBL", "Did you mean 'GLOBAL'"), ("UNI2x2", "not supported")]
+    "keys", ["is_uniform: true", "scales: [2]", "scales: half", "is_uniform: 2"]
 )
-def test_other_part_types_are_refused(config, parts, message):
-    with pytest.raises(UserError, match=message):
-        config().dataset("BIRDS", parts)
+def test_parts_of_no_possible_size_are_refused(config, keys):
+    with pytest.raises(UserError, match=r"BIRDS.*(scales|is_uniform) must be"):
+        config("PARTS: []", f"PARTS: {{BIRDS_X: {{{keys}}}}}").dataset("BIRDS", "X")
 
 
 def test_only_imagenet_weights_may_be_unlisted(config, caplog):

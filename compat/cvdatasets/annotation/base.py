@@ -1,23 +1,63 @@
-"""0.12's view of annotations: arrays, paths as text, and a factory of datasets."""
+"""0.12's view of annotations: arrays, paths as text, parts and boxes, and a factory of datasets."""
 
+import logging
 from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from cvdatasets.annotation._tables import by_image, rows_of
+from cvdatasets.annotation.files import AnnotationFiles
+from cvdatasets.annotation.hierarchy import Hierarchy
 from cvfinetune import data
 from cvfinetune.errors import UserError, nearest
 
+_logger = logging.getLogger(__name__)
+_BOX = np.dtype([(name, np.int32) for name in "xywh"])
+
 
 class Annotations:
-    """Wraps `cvfinetune.data.Annotations`."""
+    """Wraps `cvfinetune.data.Annotations`.
 
-    def __init__(self, core: data.Annotations) -> None:
+    A subclass asks for more files in `load_files`, and reads `files` in `parse_annotations`.
+    """
+
+    def __init__(self, core: data.Annotations, load_strict: bool = False) -> None:
         self.core = core
+        self.root, self.part_type = core.entry.root, core.entry.part_type
+        self.files = AnnotationFiles(root=self.root, load_strict=load_strict)
+        self.load_files(self.files)
+        self.parse_annotations()
+
+    def load_files(self, file_obj: AnnotationFiles) -> AnnotationFiles:
+        return file_obj
+
+    def parse_annotations(self) -> None:
+        core = self.core
         self.uuids = np.array(core.uuids)
-        self.train_uuids = np.array(core.train_uuids)
-        self.test_uuids = np.array(core.test_uuids)
+        self.uuid_to_idx = {uuid: index for index, uuid in enumerate(core.uuids)}
         self.labels = np.array([core.label(uuid) for uuid in core.uuids], np.int32)
+        self._orig_labels = np.array(core.written_labels)
+        self._unq2orig_labels = dict(enumerate(core.written_labels))
+        self.use_split_of(core)
+        if (path := self.root / "hierarchy.txt").exists():
+            self.hierarchy = Hierarchy(_pairs(path), self.unq2orig)
+
+    def use_split_of(self, core: data.Annotations) -> None:
+        """An image that `core` lacks is in neither split, and keeps its place in all arrays."""
+        self.core = core
+        self.train_split = np.isin(self.uuids, core.train_uuids)
+        self.test_split = np.isin(self.uuids, core.test_uuids)
+
+    @property
+    def train_uuids(self) -> np.ndarray:
+        return self.uuids[self.train_split]
+
+    @property
+    def test_uuids(self) -> np.ndarray:
+        return self.uuids[self.test_split]
 
     def __getitem__(self, uuid: str) -> tuple[str, int]:
         return self.image(uuid), self.label(uuid)
@@ -26,10 +66,47 @@ class Annotations:
         return str(self.core.image_path(uuid))
 
     def label(self, uuid: str) -> int:
-        return self.core.label(uuid)
+        return int(self.labels[self.uuid_to_idx[uuid]])
 
-    def parts(self, uuid: str) -> None:
-        """Whole images have no parts."""
+    def unq2orig(self, label: int) -> int:
+        """The number that the annotation files give this class."""
+        return self._unq2orig_labels[int(label)]
+
+    @cached_property
+    def part_locs(self) -> np.ndarray | None:
+        """For each image and part, (id, x, y, visible) or (id, x, y, width, height)."""
+        if not (path := self.root / "parts" / "part_locs.txt").exists():
+            return None
+        expected = "an id, a part, x and y, and then 0 or 1 for visible, or a width and a height"
+        return by_image(path, self.uuids, (4, 5), expected)
+
+    @property
+    def has_parts(self) -> bool:
+        return self.part_locs is not None
+
+    def parts(self, uuid: str) -> np.ndarray | None:
+        return None if self.part_locs is None else self.part_locs[self.uuid_to_idx[uuid]].copy()
+
+    def set_parts(self, uuid: str, parts: np.ndarray) -> None:
+        """The first call of another shape leaves the other images' parts unknown: all -1."""
+        if self.part_locs is None or self.part_locs.shape[1:] != parts.shape:
+            self.part_locs = np.full((len(self.uuids), *parts.shape), -1, np.int32)
+            self.part_locs[:, :, 0] = np.arange(len(parts))
+        self.part_locs[self.uuid_to_idx[uuid]] = parts
+
+    @cached_property
+    def bounding_boxes(self) -> np.ndarray | None:
+        """For each image, a record of x, y, w and h."""
+        if not (path := self.root / "bounding_boxes.txt").exists():
+            return None
+        boxes = by_image(path, self.uuids, (4,), "an id, x, y, a width and a height")
+        if boxes.shape[1] > 1:
+            raise UserError(f"{path} has {boxes.shape[1]} boxes for each image, and not one.")
+        return boxes.view(_BOX).ravel()
+
+    def bounding_box(self, uuid: str) -> Any:
+        boxes = self.bounding_boxes
+        return None if boxes is None else boxes[self.uuid_to_idx[uuid]].copy()
 
     def new_dataset(
         self,
@@ -39,14 +116,28 @@ class Annotations:
     ) -> Any:
         """A dataset of the "train" or the "test" images, or of all."""
         from cvdatasets.dataset import Dataset  # which imports this module
+        from cvdatasets.dataset.image import Size
 
-        subsets = {None: self.uuids, "train": self.train_uuids, "test": self.test_uuids}
-        if subset not in subsets:
-            raise UserError(f"There is no subset {subset!r}. {nearest(subset, ['train', 'test'])}")
-        return (dataset_cls or Dataset)(uuids=subsets[subset], annotations=self, **kwargs)
+        splits = {"train": self.train_split, "test": self.test_split}
+        if subset is not None and subset not in splits:
+            raise UserError(f"There is no subset {subset!r}. {nearest(subset, splits)}")
+        uuids = self.uuids[splits[subset] if subset else self.train_split | self.test_split]
+        sizes = {name: Size(kwargs[name]) for name in ("size", "part_size") if kwargs.get(name)}
+        kwargs = self.core.entry.part_arguments() | kwargs | sizes
+        if self.part_type != "GLOBAL" and not kwargs.get("uniform_parts") and not self.has_parts:
+            _logger.warning("%s has no parts/part_locs.txt for %s.", self.root, self.part_type)
+        return (dataset_cls or Dataset)(**{"uuids": uuids, "annotations": self, **kwargs})
 
     def new_train_test_datasets(
         self, dataset_cls: Callable[..., Any] | None = None, **kwargs: Any
     ) -> tuple[Any, Any]:
         train, test = (self.new_dataset(name, dataset_cls, **kwargs) for name in ("train", "test"))
         return train, test
+
+
+def _pairs(path: Path) -> list[tuple[int, int]]:
+    rows = list(rows_of(path, (1,), "a label and that of its parent"))
+    try:
+        return [(int(child), parent) for child, (parent,) in rows]
+    except ValueError as error:
+        raise UserError(f"{path}: a label is not a whole number ({error}).") from None

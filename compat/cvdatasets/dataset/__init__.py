@@ -3,13 +3,39 @@
 from typing import Any
 
 from cvdatasets.dataset.mixins.base import BaseMixin
+from cvdatasets.dataset.mixins.image_profiler import ImageProfilerMixin
+from cvdatasets.dataset.mixins.parts import (
+    BasePartMixin,
+    BBCropMixin,
+    BBoxMixin,
+    PartsInBBMixin,
+    UniformPartMixin,
+)
 from cvdatasets.dataset.mixins.reading import AnnotationsReadMixin
+from cvdatasets.dataset.mixins.sampling import IteratorMixin, SamplingMixin, SamplingType
 from cvdatasets.dataset.mixins.transform import TransformMixin
 
-__all__ = ["AnnotationsReadMixin", "BaseMixin", "Dataset", "ImageWrapperDataset", "TransformMixin"]
+__all__ = [
+    "AnnotationsReadMixin",
+    "BBCropMixin",
+    "BBoxMixin",
+    "BaseMixin",
+    "BasePartMixin",
+    "Dataset",
+    "ImageProfilerMixin",
+    "ImageWrapperDataset",
+    "IteratorMixin",
+    "PartsInBBMixin",
+    "SamplingMixin",
+    "SamplingType",
+    "TransformMixin",
+    "UniformPartMixin",
+]
 
 
-class ImageWrapperDataset(AnnotationsReadMixin):
+class ImageWrapperDataset(
+    UniformPartMixin, BBCropMixin, PartsInBBMixin, AnnotationsReadMixin, IteratorMixin
+):
     """Its examples are `ImageWrapper`s."""
 
 

@@ -1,3 +1,6 @@
-from cvfinetune.models import Classifier
+"""Classifiers with the methods that programs for 0.12 call and override."""
 
-__all__ = ["Classifier"]
+from cvmodelz.classifiers.base import Classifier
+from cvmodelz.classifiers.separate_model_classifier import SeparateModelClassifier
+
+__all__ = ["Classifier", "SeparateModelClassifier"]

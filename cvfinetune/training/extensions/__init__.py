@@ -10,6 +10,7 @@ from cvfinetune.training.extensions._scheduler import (
     TriStageShift,
 )
 from cvfinetune.training.extensions._snapshot import EXIT_INTERRUPTED, IntervalSnapshot
+from cvfinetune.training.extensions._trackers import TensorBoardReport
 
 __all__ = [
     "EXIT_INTERRUPTED",
@@ -20,5 +21,6 @@ __all__ = [
     "IntervalSnapshot",
     "RateReport",
     "Scheduler",
+    "TensorBoardReport",
     "TriStageShift",
 ]

@@ -49,6 +49,7 @@ class Progress(chainer.training.Extension):
 
     def initialize(self, trainer: Trainer) -> None:
         self._per_epoch = steps_per_epoch(trainer)
+        self._done = trainer.updater.get_optimizer("main").t
         self._bar = tqdm(
             total=total_steps(trainer),
             initial=round(trainer.updater.epoch_detail * self._per_epoch),
@@ -62,7 +63,8 @@ class Progress(chainer.training.Extension):
 
     def __call__(self, trainer: Trainer) -> None:
         self._bar.set_description(f"epoch {trainer.updater.epoch_detail:.2f}", refresh=False)
-        self._bar.update()
+        before, self._done = self._done, trainer.updater.get_optimizer("main").t
+        self._bar.update(self._done - before)  # an updater may take several batches for a step
 
     def finalize(self) -> None:
         self._bar.close()

@@ -36,7 +36,7 @@ class RateReport(chainer.training.Extension):
 
     def __call__(self, trainer: Trainer) -> None:
         optimizer = trainer.updater.get_optimizer("main")
-        step, due = optimizer.t - 1, self._report_trigger(trainer)
+        step, due = max(optimizer.t - 1, 0), self._report_trigger(trainer)
         if due:
             chainer.report(_rates(optimizer, step))
         if step % self._stride == 0:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 from collections.abc import Mapping
 from pathlib import Path
@@ -23,6 +24,7 @@ from cvfinetune.training.extensions._console import Progress, Table, show, show_
 from cvfinetune.training.extensions._log import Log
 from cvfinetune.training.extensions._plots import LogPlots
 from cvfinetune.training.extensions._scheduler import writers
+from cvfinetune.training.extensions._trackers import SacredReport
 from cvfinetune.training.trainer._plan import Plan
 from cvfinetune.training.trainer._results import BestWeights, EpochWeights, Validation, save
 
@@ -55,6 +57,8 @@ class Trainer(chainer.training.Trainer):
         self.evaluator = evaluator
         self.run_record: dict[str, Any] = {}  # goes into checkpoints
         self.resume_command: str | None = None
+        self.experiment_name: str | None = None  # for Sacred
+        self._sacred: SacredReport | None = None
         self._resumed: tuple[Archive, Path] | None = None
         self._prepared = False
 
@@ -96,8 +100,13 @@ class Trainer(chainer.training.Trainer):
             self._carry_over_best(folder)
         if (init_eval or self.options.init_eval) and self.is_before_training:
             self._show_validation("Before training")
+        train = functools.partial(super().run, show_loop_exception_msg=False)
         try:
-            super().run(show_loop_exception_msg=False)
+            if self._sacred:
+                config = self.run_record.get("options") or vars(self.options)
+                self._sacred.observe(self, train, self.experiment_name, config)
+            else:
+                train()
         except Exception:
             with contextlib.suppress(Exception):  # the first error is the one to tell
                 save(self, folder.exception)
@@ -169,6 +178,11 @@ class Trainer(chainer.training.Trainer):
             self.extend(LogPlots(plots), trigger=intervals["log"])
             if not self.options.no_progress:
                 self.extend(Progress())
+            if self.options.tensorboard:
+                self.extend(extensions.TensorBoardReport())
+            if self.options.sacred is not None:
+                self._sacred = SacredReport(self.options.sacred)
+                self.extend(self._sacred)
 
     def _add_snapshots(self, weights_trigger: Any) -> None:
         options = self.options

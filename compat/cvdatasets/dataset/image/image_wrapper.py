@@ -1,17 +1,19 @@
 """What the reading mixin hands to `transform`."""
 
 import os
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
+from cvdatasets.dataset.part import Part, uniform_parts
 from cvfinetune.data import read_image
 
 
 class ImageWrapper:
-    """An image file with its label. It is decoded at first use, upright and at its full size."""
+    """An image file with its label and parts. It is decoded at first use, upright and in full."""
 
     def __init__(
         self,
@@ -20,9 +22,13 @@ class ImageWrapper:
         parts: Any = None,
         mode: str = "RGB",
         uuid: int | None = None,  # in 0.12, too, this is the index in the dataset
+        part_rescale_size: int | None = None,
+        center_cropped: bool = True,
     ) -> None:
         self._im_path = im_path
-        self.label, self.parts, self.mode, self.uuid = label, parts, mode, uuid
+        self.label, self.mode, self.uuid = label, mode, uuid
+        self._part_rows = () if parts is None else parts
+        self._part_frame = part_rescale_size, center_cropped
 
     @cached_property
     def im(self) -> Image.Image:
@@ -33,5 +39,39 @@ class ImageWrapper:
     def im_array(self) -> np.ndarray:
         return np.array(self.im)
 
-    def as_tuple(self) -> tuple[np.ndarray, Any, int]:
+    @cached_property
+    def parts(self) -> list[Part]:
+        return [Part.of(self.im, row, *self._part_frame) for row in self._part_rows]
+
+    def as_tuple(self) -> tuple[np.ndarray, list[Part], int]:
         return self.im_array, self.parts, self.label
+
+    def visible_crops(self, ratio: float | None) -> list[np.ndarray]:
+        """The pixels of each part. For a hidden one they are those of the image's middle."""
+        return [part.crop(self.im_array, ratio) for part in self.parts]
+
+    def visible_part_locs(self) -> tuple[np.ndarray, np.ndarray]:
+        """The ids of the visible parts, and their x and y as two rows."""
+        table = np.array([(p.id, p.x, p.y) for p in self.parts if p.is_visible], int).reshape(-1, 3)
+        return table[:, 0], table[:, 1:].T
+
+    def uniform_parts(self, ratio: float) -> "ImageWrapper":
+        return self._with(self.im, uniform_parts(self.im, ratio))
+
+    def crop(self, x: int, y: int, w: int, h: int) -> "ImageWrapper":
+        moved = [replace(part, x=part.x - x, y=part.y - y) for part in self.parts]
+        return self._with(self.im.crop((x, y, x + w, y + h)), moved)
+
+    def hide_parts_outside_bb(self, x: int, y: int, w: int, h: int) -> "ImageWrapper":
+        def is_inside(part: Part) -> bool:
+            return bool(x <= part.middle[0] <= x + w and y <= part.middle[1] <= y + h)
+
+        parts = [
+            part if is_inside(part) else replace(part, is_visible=False) for part in self.parts
+        ]
+        return self._with(self.im, parts)
+
+    def _with(self, image: Image.Image, parts: list[Part]) -> "ImageWrapper":
+        other = type(self)(self._im_path, self.label, mode=self.mode, uuid=self.uuid)
+        other.im, other.parts = image, parts
+        return other

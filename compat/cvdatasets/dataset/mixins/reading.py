@@ -9,6 +9,7 @@ from cvdatasets.annotation.base import Annotations
 from cvdatasets.dataset.image import ImageWrapper
 from cvdatasets.dataset.mixins.base import BaseMixin
 from cvfinetune import data
+from cvfinetune.errors import UserError, first_few
 
 
 class AnnotationsReadMixin(BaseMixin):
@@ -20,13 +21,27 @@ class AnnotationsReadMixin(BaseMixin):
         uuids: Sequence[str] | np.ndarray,
         annotations: Annotations | data.Annotations,
         mode: str = "RGB",
+        part_rescale_size: int | None = None,
+        center_cropped: bool = True,
+        **untaken: Any,
     ) -> None:
+        if untaken:
+            raise UserError(
+                f"{type(self).__name__} does not take {first_few(untaken)}. For parts, put "
+                "UniformPartMixin before AnnotationsReadMixin among its bases."
+            )
         super().__init__()
         self.uuids = np.asarray(uuids)
-        if isinstance(annotations, data.Annotations):
-            annotations = Annotations(annotations)
-        self._annot = annotations
+        self._annot = self.adopt_annotations(annotations)
         self.mode = mode
+        self.part_rescale_size, self.center_cropped = part_rescale_size, center_cropped
+
+    @staticmethod
+    def adopt_annotations(annotations: Annotations | data.Annotations) -> Annotations:
+        """Through this the finetuner, which knows only the core's class, gets its `annot`."""
+        return (
+            Annotations(annotations) if isinstance(annotations, data.Annotations) else annotations
+        )
 
     def __len__(self) -> int:
         return len(self.uuids)
@@ -36,7 +51,13 @@ class AnnotationsReadMixin(BaseMixin):
 
     def image_wrapped(self, i: int) -> ImageWrapper:
         path, label, parts = (self._get(method, i) for method in ("image", "label", "parts"))
-        return ImageWrapper(path, int(label), parts, mode=self.mode, uuid=i)
+        return ImageWrapper(
+            path, int(label), parts, self.mode, i, self.part_rescale_size, self.center_cropped
+        )
+
+    @property
+    def n_parts(self) -> int:
+        return 0 if self._annot.part_locs is None else self._annot.part_locs.shape[1]
 
     @property
     def labels(self) -> np.ndarray:

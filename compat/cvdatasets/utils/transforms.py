@@ -1,0 +1,58 @@
+"""Changes to prepared images, and to coordinates."""
+
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from cvfinetune.errors import UserError
+
+_LUMA = {"R": 0.299, "G": 0.587, "B": 0.114}
+
+
+def color_jitter(
+    img: np.ndarray,
+    brightness: float = 0.4,
+    contrast: float = 0.4,
+    saturation: float = 0.4,
+    *,
+    min_value: float | None = 0,
+    max_value: float | None = 255,
+    channel_order: str = "RGB",
+) -> np.ndarray:
+    """In random order, moves a (3, H, W) image away from black, its mean grey and its own grey.
+
+    A strength s gives a factor from 1 - s to 1 + s. Draws from `np.random`.
+    """
+    if channel_order not in ("RGB", "BGR"):
+        raise UserError(f"channel_order must be RGB or BGR, not {channel_order!r}.")
+    luma = np.array([_LUMA[band] for band in channel_order], np.float32)[:, None, None]
+    changes = [
+        (brightness, lambda: 0),
+        (contrast, lambda: (img * luma).sum(axis=0).mean()),
+        (saturation, lambda: (img * luma).sum(axis=0)),
+    ]
+    for index in np.random.permutation(3):
+        strength, origin = changes[index]
+        if strength > 0:
+            factor = float(np.random.uniform(1 - strength, 1 + strength))
+            img = np.float32(factor) * img + (1 - factor) * origin()
+    return img if min_value is None and max_value is None else img.clip(min_value, max_value)
+
+
+def rescale(
+    im: Image.Image | np.ndarray,
+    coords: np.ndarray,
+    rescale_size: int,
+    center_cropped: bool = True,
+    no_offset: bool = False,
+) -> Any:
+    """(x, y) in a square of `rescale_size`, as pixels of the image. -1 stays, for unknown.
+
+    The square shows the image's central square, or else all of it. `no_offset` is for lengths.
+    """
+    if np.all(coords == -1):
+        return coords
+    sides = np.array(im.size if isinstance(im, Image.Image) else im.shape[1::-1])
+    shown = np.full(2, sides.min()) if center_cropped else sides
+    return coords * (shown / rescale_size) + (0 if no_offset else (sides - shown) / 2)

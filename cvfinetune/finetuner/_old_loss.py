@@ -1,0 +1,28 @@
+"""The loss as scripts for cvfinetune 0.12 call it."""
+
+from typing import Any
+
+import chainer
+import chainer.functions as F
+import numpy as np
+
+from cvfinetune.models import CrossEntropy
+from cvfinetune.models._loss import check_label
+
+
+class OldCrossEntropy(CrossEntropy):
+    """Also takes the keywords of `F.softmax_cross_entropy`, such as `class_weight` and `reduce`."""
+
+    def __call__(self, logits: chainer.Variable, labels: Any, **kwargs: Any) -> chainer.Variable:
+        if not (kwargs := {name: value for name, value in kwargs.items() if value is not None}):
+            return super().__call__(logits, labels)
+        if "ignore_label" not in kwargs:
+            check_label(int(chainer.as_array(labels).min()), logits.shape[1])
+            check_label(int(chainer.as_array(labels).max()), logits.shape[1])
+        if self.class_weights is not None:
+            weights = logits.xp.asarray(self.class_weights, np.float32)
+            kwargs["class_weight"] = weights * kwargs.get("class_weight", 1)
+        logits = F.cast(logits, np.float32)
+        loss = F.softmax_cross_entropy(logits, labels, **kwargs)
+        uniform = -F.mean(F.log_softmax(logits), axis=1 if loss.ndim else None)
+        return loss + self.label_smoothing * (uniform - loss)
