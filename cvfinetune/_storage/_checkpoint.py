@@ -14,8 +14,8 @@ def read_checkpoint(path: str | Path) -> Archive:
     If the latest is damaged, the newest whole one is read, with a warning.
     """
     path = Path(path).expanduser()
-    if path.is_dir():
-        run = RunFolder(path)
+    run = RunFolder.around(path)
+    if path.is_dir() or path.absolute() == run.latest:
         if not (candidates := run.all_checkpoints()):
             hint = f" To start from its weights, use --load {run.final}." * run.final.exists()
             raise UserError(f"There is no checkpoint to resume: {run.latest} does not exist.{hint}")
@@ -27,8 +27,7 @@ def read_checkpoint(path: str | Path) -> Archive:
             "checkpoints/. Weight files go to --load or --weights."
         )
     else:
-        run = RunFolder.around(path)
-        candidates = run.all_checkpoints() if path.absolute() == run.latest else [path]
+        candidates = [path]
 
     damage = []
     for candidate in candidates:

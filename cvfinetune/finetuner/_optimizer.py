@@ -27,7 +27,8 @@ def new_optimizer(
         optimizer_cls = optimizers.NesterovAG if options.nesterov else _CLASSES[options.optimizer]
         eps = eps or _OLD_EPS.get(options.optimizer)
     optimizer = optimizer_cls(**kwargs)
-    setattr(optimizer.hyperparam, rate_name(optimizer), options.learning_rate)
+    if rate_name(optimizer) not in kwargs or options.changed("learning_rate"):
+        setattr(optimizer.hyperparam, rate_name(optimizer), options.learning_rate)
     if options.changed("momentum"):
         setattr(optimizer.hyperparam, attribute(optimizer, "momentum"), options.momentum)
     if eps and "eps" not in kwargs:

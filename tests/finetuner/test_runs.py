@@ -305,6 +305,12 @@ def test_a_subclass_replaces_the_default_schedule_but_not_a_chosen_one(jobs):
         jobs.train("--schedule one_cycle", cls=OwnShift)
 
 
+def test_an_optimizers_own_rate_is_the_peak_unless_the_flag_is_changed(jobs):
+    own = {"optimizer_cls": chainer.optimizers.Adam, "optimizer_kwargs": {"alpha": 1e-4}}
+    assert jobs.train("-e 1", **own).log[0]["lr"] == 1e-4
+    assert jobs.train("-e 1 -lr 0.02", **own).log[0]["lr"] == 0.02
+
+
 def test_stock_parts_fit(jobs):
     stock = {
         "optimizer_cls": chainer.optimizers.CorrectedMomentumSGD,

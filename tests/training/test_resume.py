@@ -183,6 +183,12 @@ def test_a_damaged_checkpoint_falls_back(jobs, damage):
     assert run.rows == unbroken.rows
 
 
+def test_a_kill_between_the_two_renames_leaves_the_previous_checkpoint(jobs):
+    latest = interrupt(jobs, 7).path / LATEST
+    latest.replace(latest.with_name("previous_ckpt.npz"))
+    assert jobs.train("-o run --resume", latest).same_weights(jobs.train())
+
+
 def test_a_full_disk_leaves_the_last_checkpoint_whole(jobs):
     unbroken = jobs.train()
     run = interrupt(jobs, 2)

@@ -146,6 +146,8 @@ class Trainer(chainer.training.Trainer):
 
     def _new_scheduler(self, plan: Plan) -> extensions.Scheduler:
         options = self.options
+        if not options.changed("learning_rate"):  # a script may have given its optimizer another
+            options = dataclasses.replace(options, learning_rate=base_rate(self.optimizer))
         rates = {"lr": plan.rate_schedule(options)}
         own = writers(self, self.optimizer, "lr")
         if own and options.schedule == "step" and options.cosine_schedule <= 0:
