@@ -17,6 +17,7 @@ _COMMANDS = {
     "evaluate": "score a model on labelled photos, and write a report",
     "export": "write a model as ONNX",
     "check": "find unreadable files, duplicates, and tiny or empty classes",
+    "doctor": "show versions, devices and back ends, and check the kernels",
 }
 
 

@@ -5,25 +5,29 @@ from typing import Any
 import chainer
 import chainer.links as L
 
-from cvfinetune.kernels import _links
+from cvfinetune.kernels import _half, _links
 from cvfinetune.kernels._statistics import freeze_statistics, statistics_frozen, thawed_class
 
 
 class Convolution2D(L.Convolution2D):
     def forward(self, x: Any) -> chainer.Variable:
-        y = _links.convolve(x, self, None, None, relu=False)
-        return super().forward(x) if y is None else y
+        y = _links.convolve(_half.narrow(x), self, None, None, relu=False)
+        if y is None:
+            y = _half.convolve(x, self) if _half.is_on() else super().forward(x)
+        return _half.like(y, x)
 
 
 class BatchNormalization(L.BatchNormalization):
     def forward(self, x: Any, **kwargs: Any) -> chainer.Variable:
         plain = kwargs in ({}, {"finetune": False})
         y = _links.normalize(x, self) if plain else None
-        return super().forward(x, **kwargs) if y is None else y
+        return _half.like(super().forward(_half.widen(x), **kwargs), x) if y is None else y
 
 
 class Linear(L.Linear):
     def forward(self, x: Any, n_batch_axes: int = 1) -> chainer.Variable:
+        if _half.is_on():
+            return _half.like(_half.multiply(x, self, n_batch_axes), x)
         y = _links.multiply(chainer.as_variable(x), self) if n_batch_axes == 1 else None
         return super().forward(x, n_batch_axes) if y is None else y
 
@@ -39,7 +43,8 @@ def accelerate(model: chainer.Link) -> chainer.Link:
     """Puts the model's stock links on the fast kernels, in place, and returns the model.
 
     That covers `L.Convolution2D`, `L.BatchNormalization` and `L.Linear`, but not their subclasses.
-    Parameters, their paths, hooks and weight files stay as they are.
+    Parameters, their paths, hooks and weight files stay as they are. In mixed precision each link
+    returns the dtype that it is given, since the model's other parts may take no other.
     """
     for link in model.links():
         if fast := ACCELERATED.get(thawed_class(link)):

@@ -8,14 +8,16 @@ from contextvars import ContextVar
 from types import ModuleType
 from typing import cast
 
+import chainer
 import numpy as np
 
 from cvfinetune.errors import UserError, nearest
+from cvfinetune.kernels._precision import arithmetic
 from cvfinetune.kernels._protocol import Array, Backend
 
 # Each back end is the package of its name beside this file, and serves one array module.
-_ARRAY_MODULES = {"onednn": "numpy"}
-_AUTOMATIC = {"numpy": "onednn"}
+_ARRAY_MODULES = {"onednn": "numpy", "cudnn": "cupy"}
+_AUTOMATIC = {"numpy": "onednn"}  # cuDNN joins once its tests have passed on a GPU
 
 _selected = ContextVar("backend", default="auto")
 
@@ -40,9 +42,18 @@ def using_backend(name: str) -> Iterator[None]:
 
 
 def describe_backend(xp: ModuleType) -> str:
-    """What computes the units on this array module, such as "oneDNN 3.2 (AVX2), 2 threads"."""
+    """What decides the units' bits on this array module, such as "oneDNN 3.2 (AVX2), 1 thread"."""
     backend = _choose(xp.__name__)
-    return f"Chainer ({backend})" if isinstance(backend, str) else backend.describe()
+    parts = [f"Chainer ({backend})" if isinstance(backend, str) else backend.describe()]
+    precision = arithmetic().precision
+    if xp is chainer.backends.cuda.cupy:
+        runtime = xp.cuda.runtime
+        card = runtime.getDeviceProperties(runtime.getDevice())["name"].decode()
+        major, minor = divmod(runtime.runtimeGetVersion() // 10, 100)
+        parts += [card, f"CuPy {xp.__version__}", f"CUDA {major}.{minor}", precision]
+    elif precision != "fp32":
+        parts.append(precision)
+    return ", ".join(parts)
 
 
 def backend_for(operation: str, *arrays: Array | None) -> Backend | None:

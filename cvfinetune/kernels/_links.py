@@ -1,6 +1,8 @@
 """Stock links on a back end. Each function gives None for a case that it does not cover."""
 
 import functools
+import logging
+from collections.abc import Callable
 from typing import Any
 
 import chainer
@@ -9,8 +11,31 @@ import chainer.functions as F
 from cvfinetune.kernels import _nodes
 from cvfinetune.kernels._backends import backend_for
 from cvfinetune.kernels._fixed_weights import kept_for
-from cvfinetune.kernels._protocol import Array, Pair, Window
+from cvfinetune.kernels._protocol import Array, Pair, Refused, Window
 from cvfinetune.kernels._statistics import statistics_frozen
+
+_logger = logging.getLogger(__name__)
+_Attempt = Callable[..., chainer.Variable | None]
+
+
+def _unless_refused(attempt: _Attempt) -> _Attempt:
+    said = False
+
+    @functools.wraps(attempt)
+    def guarded(*args: Any, **kwargs: Any) -> chainer.Variable | None:
+        nonlocal said
+        try:
+            return attempt(*args, **kwargs)
+        except Refused as reason:
+            if not said:
+                said = True
+                _logger.warning(
+                    "The back end refuses a layer (%s). Chainer computes all such, more slowly.",
+                    str(reason),
+                )
+            return None
+
+    return guarded
 
 
 def pair(value: Any) -> Pair:
@@ -36,6 +61,7 @@ def fits(window: Window, image_shape: tuple[int, ...]) -> bool:
     )
 
 
+@_unless_refused
 def convolve(
     x: Any, conv: chainer.Link, norm: Any, residual: Any, relu: bool
 ) -> chainer.Variable | None:
@@ -77,6 +103,7 @@ def convolve(
     return _nodes.Convolution(backend, window, relu, kept).run(x=x, w=w, b=b, residual=residual)
 
 
+@_unless_refused
 def normalize(x: Any, norm: chainer.Link) -> chainer.Variable | None:
     image = plain_image(x)
     if image is None or (vectors := _norm_arrays(norm, image.shape[1])) is None:

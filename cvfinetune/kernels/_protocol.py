@@ -11,6 +11,13 @@ Array = Any  # NumPy's or CuPy's
 Pair = tuple[int, int]
 
 
+class Refused(RuntimeError):
+    """A back end's reason against a case that it was expected to take. The links take it over.
+
+    Only `covers`, `convolve` and `normalize` may raise it: a gradient has nothing to fall back on.
+    """
+
+
 class Window(NamedTuple):
     """How a filter or a pooling window moves over an image."""
 
@@ -45,7 +52,8 @@ class Backend(Protocol):
         """Whether "convolve", "normalize", "max_pool" or "linear" takes these non-empty arrays.
 
         The input comes first, then the link's parameters and statistics. A back end that covers
-        "convolve" for an input must cover "normalize" for the result.
+        "convolve" for an input must cover "normalize" for the result. An image may be float16
+        beside float32 parameters, whose gradients are then float32 too.
         """
 
     def native(self, image: Array) -> Array:

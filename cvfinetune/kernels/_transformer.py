@@ -13,7 +13,7 @@ from cvfinetune.kernels import _transformer_nodes as nodes
 from cvfinetune.kernels._backends import backend_for
 from cvfinetune.kernels._fixed_weights import kept_for
 from cvfinetune.kernels._nodes import needs_gradient
-from cvfinetune.kernels._units import _graph_if_needed, _is_stock
+from cvfinetune.kernels._units import _graph_if_needed, _is_stock, linear
 
 
 def layer_norm(x: Any, norm: chainer.Link) -> chainer.Variable:
@@ -76,7 +76,7 @@ def _project(
         if (backend := backend_for("project", *arrays)) is not None:
             w, b = (link.W, link.b) if scale is None else _scaled(link, scale)
             return nodes.Projection(backend).run(x=x, w=w, b=b, residual=residual)
-    y = link(x) if scale is None else link(x) * scale
+    y = linear(x, link) if scale is None else linear(x, link) * scale
     return y if residual is None else y + residual
 
 

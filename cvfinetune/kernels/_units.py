@@ -12,7 +12,7 @@ import chainer.functions as F
 import chainer.links as L
 import numpy as np
 
-from cvfinetune.kernels import _links, _nodes
+from cvfinetune.kernels import _half, _links, _nodes
 from cvfinetune.kernels._accelerate import ACCELERATED
 from cvfinetune.kernels._backends import backend_for
 from cvfinetune.kernels._protocol import Window
@@ -22,17 +22,27 @@ from cvfinetune.kernels._statistics import thawed_class
 def conv_unit(
     x: Any, conv: chainer.Link, norm: Any = None, *, residual: Any = None, relu: bool = True
 ) -> chainer.Variable:
-    """relu(norm(conv(x)) + residual), where each step after the first may be left out."""
-    if _is_stock(conv, L.Convolution2D) and (norm is None or _is_stock(norm, L.BatchNormalization)):
-        y = _links.convolve(x, conv, norm, residual, relu)
+    """relu(norm(conv(x)) + residual), where each step after the first may be left out.
+
+    In mixed precision the result is float16, but that of a convolution alone is as x is.
+    """
+    y = _conv_unit(x, conv, norm, residual, relu)
+    return _half.like(y, x) if norm is None and residual is None and not relu else y
+
+
+def _conv_unit(x: Any, conv: Any, norm: Any, residual: Any, relu: bool) -> chainer.Variable:
+    stock = _is_stock(conv, L.Convolution2D)
+    if stock and (norm is None or _is_stock(norm, L.BatchNormalization)):
+        y = _links.convolve(_half.narrow(x), conv, norm, _half.narrow(residual), relu)
         if y is not None:
             return y
     with _graph_if_needed([x, residual], conv, norm):
-        y = conv(x)
+        y = _half.convolve(x, conv) if stock and _half.is_on() else conv(_half.widen(x))
         if norm is not None:
             y = norm(y)
         if residual is not None:
-            y = y + residual
+            y = y + _half.widen(residual)
+        y = _half.narrow(y)
         return F.relu(y) if relu else y
 
 
@@ -58,13 +68,14 @@ def global_average_pool(x: Any) -> chainer.Variable:
 
 
 def linear(x: Any, link: chainer.Link) -> chainer.Variable:
-    """link(x), for an `L.Linear`."""
-    if _is_stock(link, L.Linear):
+    """link(x), for an `L.Linear`. In mixed precision the product is float16, the result not."""
+    stock = _is_stock(link, L.Linear)
+    if stock and not _half.is_on():
         y = _links.multiply(chainer.as_variable(x), link)
         if y is not None:
             return y
     with _graph_if_needed([x], link):
-        return link(x)
+        return _half.multiply(x, link) if stock and _half.is_on() else link(_half.widen(x))
 
 
 def _is_stock(link: Any, cls: type) -> bool:

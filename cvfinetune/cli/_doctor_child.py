@@ -1,0 +1,76 @@
+"""Checks one back end on one device for `doctor`. It prints a JSON line for each finding."""
+
+import json
+import sys
+import traceback
+from typing import Any
+
+import chainer
+import numpy as np
+
+from cvfinetune import kernels
+from cvfinetune._ranks import world
+from cvfinetune.errors import UserError
+from cvfinetune.finetuner._machine import select_device
+from cvfinetune.kernels._checks import CASES, TOLERANCES, compare
+
+
+def _say(kind: str, text: str) -> None:
+    print(json.dumps([kind, text]), flush=True)
+
+
+def main(gpu: int, backend: str) -> None:
+    try:
+        device = select_device([gpu], world())
+    except UserError as error:
+        return _say("no device", f"Not available. {error}")
+    if device.xp is not np and backend == "chainer":
+        _list_gpus(device.xp.cuda.runtime)
+    try:
+        with kernels.using_backend(backend), chainer.using_device(device):
+            _say("note", kernels.describe_backend(device.xp))
+            for precision in TOLERANCES:
+                _check(device, precision)
+    except UserError as error:
+        _say("no back end", f"Not available. {error}")
+    return None
+
+
+def _list_gpus(runtime: Any) -> None:
+    driver = runtime.driverGetVersion()
+    _say("note", f"The driver supports CUDA {driver // 1000}.{driver % 1000 // 10}.")
+    for number in range(runtime.getDeviceCount()):
+        card = runtime.getDeviceProperties(number)
+        memory = f"{card['totalGlobalMem'] / 2**30:.0f} GiB"
+        capability = f"compute capability {card['major']}.{card['minor']}"
+        _say("note", f"GPU {number}: {card['name'].decode()}, {memory}, {capability}")
+
+
+def _check(device: chainer.backend.Device, precision: str) -> None:
+    try:
+        with kernels.using_precision(precision, device.xp):
+            pass
+    except UserError:
+        return  # this device has no such arithmetic
+    results = []
+    for name in CASES:
+        _say("step", f"{name} in {precision}")
+        try:
+            error, accelerated = compare(name, device, precision)
+        except Exception as failure:
+            traceback.print_exc()
+            _say("failed", f"FAILED: {name} in {precision}: {failure!r}")
+            continue
+        if error <= TOLERANCES[precision]:
+            results.append((error, accelerated))
+        else:
+            _say("failed", f"WRONG: {name} in {precision} is off by {error:.1e}")
+    text = f"{precision}: {len(results)} of {len(CASES)} kernels agree"
+    if results:
+        errors, fast = zip(*results, strict=True)
+        text += f" to {max(errors):.0e}" + f", {sum(fast)} of them on this back end" * any(fast)
+    _say("note", text)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), sys.argv[2])

@@ -1,0 +1,93 @@
+"""The arithmetic of the units: its precision, and whether it has to repeat to the bit."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from contextvars import ContextVar
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import chainer
+import numpy as np
+
+from cvfinetune.errors import UserError, nearest
+
+_logger = logging.getLogger(__name__)
+_PRECISIONS = ("fp32", "tf32", "mixed")
+
+
+class Arithmetic(NamedTuple):
+    precision: str = "fp32"
+    deterministic: bool = False
+
+
+_selected = ContextVar("arithmetic", default=Arithmetic())  # noqa: B039 (a tuple)
+arithmetic = _selected.get
+
+
+@contextlib.contextmanager
+def using_precision(
+    precision: str, xp: ModuleType, *, deterministic: bool = False
+) -> Iterator[None]:
+    """Selects the arithmetic on this array module. Put forward and backward pass in the block.
+
+    "fp32" is the default. "tf32" lets a GPU round the factors of products to 10 bits. "mixed"
+    multiplies in float16, and needs a scaled loss. With `deterministic`, cuDNN's algorithms are
+    chosen without timing, among those that repeat to the bit.
+    """
+    if precision not in _PRECISIONS:
+        raise UserError(f"There is no precision {precision!r}. {nearest(precision, _PRECISIONS)}")
+    if precision == "tf32" and (xp is np or int(xp.cuda.Device().compute_capability) < 80):
+        raise UserError(
+            "--precision tf32 needs a GPU (-g) of compute capability 8.0 or later. "
+            "Use --precision fp32."
+        )
+    with contextlib.ExitStack() as stack:
+        stack.callback(_selected.reset, _selected.set(Arithmetic(precision, deterministic)))
+        if precision == "mixed":  # the loss scale finds its size by overflowing
+            stack.enter_context(np.errstate(over="ignore", invalid="ignore"))
+        if xp is not np:
+            stack.enter_context(_cublas_tf32(precision == "tf32"))
+            if deterministic and _AtomicSums.name not in chainer.get_function_hooks():
+                stack.enter_context(_AtomicSums())
+        yield
+
+
+@contextlib.contextmanager
+def _cublas_tf32(enabled: bool) -> Iterator[None]:
+    """CuPy's one public switch is CUPY_TF32, which it reads once."""
+    from cupy._core import _routines_linalg as linalg
+
+    before = linalg.get_compute_type(np.float32)
+    wanted = linalg.COMPUTE_TYPE_TF32 if enabled else linalg.COMPUTE_TYPE_DEFAULT
+    linalg.set_compute_type(np.float32, wanted)
+    try:
+        yield
+    finally:
+        linalg.set_compute_type(np.float32, before)
+
+
+class _AtomicSums(chainer.FunctionHook):
+    """Names Chainer's functions whose GPU kernels add in no fixed order. Our models use none."""
+
+    name = "cvfinetune.AtomicSums"
+
+    def __init__(self) -> None:
+        self._unreported = {
+            *("as_strided", "ctc", "embed_id", "get_item", "hierarchical_softmax"),
+            *("negative_sampling", "resize_images", "scatter_add", "sparse_matmul"),
+            *("roi_average_align_2d", "roi_average_pooling_2d", "roi_max_align_2d"),
+            *("roi_max_pooling_2d", "roi_pooling_2d", "spatial_transformer_sampler"),
+        }
+
+    def backward_preprocess(self, function: Any, in_data: Any, out_grad: Any) -> None:
+        module = type(getattr(function, "function", function)).__module__.rpartition(".")[2]
+        if module not in self._unreported:
+            return
+        if module == "get_item" and not any(hasattr(index, "__len__") for index in function.slices):
+            return  # a plain slice names no element twice
+        self._unreported.remove(module)
+        _logger.warning(
+            "--deterministic cannot hold for Chainer's %s, which on a GPU adds in no fixed order.",
+            module,
+        )

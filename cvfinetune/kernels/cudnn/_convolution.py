@@ -1,0 +1,123 @@
+"""Convolution and its gradients, each by an algorithm that is chosen once for its shapes."""
+
+import contextlib
+import functools
+from ctypes import byref, c_int
+from typing import Any
+
+import cupy
+
+from cvfinetune.kernels._precision import Arithmetic, arithmetic
+from cvfinetune.kernels._protocol import Refused, Window
+from cvfinetune.kernels.cudnn import _library
+from cvfinetune.kernels.cudnn._arrays import empty_image, finish, handle, native, workspace
+from cvfinetune.kernels.cudnn._library import DETERMINISTIC, ONE, ZERO, Performance, call
+
+# A constant, since a limit that followed the free memory would make the bits depend on that.
+_WORKSPACE_BYTES = 2**30
+_MOST_ALGORITHMS = 16  # there are eight, each with and without tensor cores
+Shape = tuple[int, ...]
+
+
+class _Pass:
+    """One direction of one convolution. cuDNN takes all three as (a, b, convolution, result)."""
+
+    def __init__(self, direction: str, descriptors: tuple[Any, ...], deterministic: bool) -> None:
+        self._name, self._descriptors = f"Convolution{direction}", descriptors
+        needs = {}  # the workspace of each usable algorithm, the most promising first
+        for result in self._ranking(f"Get{self._name}Algorithm_v7", *descriptors):
+            if result.determinism == DETERMINISTIC or not deterministic:
+                # The ranking may hold for another math type. This answer is for ours.
+                with contextlib.suppress(Refused):
+                    query = f"Get{self._name}WorkspaceSize"
+                    size = _library.size_from(query, handle(), *descriptors, result.algo)
+                    needs[result.algo] = size
+        if not needs:
+            raise Refused(f"cudnn{self._name} has no{' deterministic' * deterministic} algorithm")
+        limit = max(_WORKSPACE_BYTES, min(needs.values()))
+        self._needs = {algorithm: size for algorithm, size in needs.items() if size <= limit}
+        self._algorithm = next(iter(self._needs))
+        self._settled = deterministic or len(self._needs) == 1
+
+    def __call__(self, a: cupy.ndarray, b: cupy.ndarray, result: cupy.ndarray) -> cupy.ndarray:
+        a_is, b_is, convolution, result_is = self._descriptors
+        inputs = a_is, a.data.ptr, b_is, b.data.ptr, convolution
+        output = result_is, result.data.ptr
+        if not self._settled:
+            self._settled = True
+            with contextlib.suppress(MemoryError, Refused):  # the most promising one stays
+                self._time(*inputs, *output)
+        space = workspace(self._needs[self._algorithm])
+        method = self._algorithm, space.data.ptr, space.size
+        call(self._name, handle(), ONE, *inputs, *method, ZERO, *output)
+        return result
+
+    def _time(self, *operands: Any) -> None:
+        space = workspace(max(self._needs.values()))
+        find = f"Find{self._name}AlgorithmEx"
+        ranking = self._ranking(find, *operands, last=(space.data.ptr, space.size))
+        usable = (result.algo for result in ranking if result.algo in self._needs)
+        self._algorithm = next(usable, self._algorithm)
+
+    @staticmethod
+    def _ranking(function: str, *first: Any, last: tuple[int, ...] = ()) -> list[Performance]:
+        results, count = (Performance * _MOST_ALGORITHMS)(), c_int()
+        call(function, handle(), *first, len(results), byref(count), results, *last)
+        return [result for result in results[: count.value] if result.status == 0]
+
+
+@functools.lru_cache(maxsize=4096)
+def _plan(
+    device: int, x_shape: Shape, out_channels: int, dtype: str, window: Window, how: Arithmetic
+) -> dict[str, _Pass] | str:
+    """All three passes or the reason against one, since a gradient has no links to fall back on."""
+    y_shape = (x_shape[0], out_channels, *window.output_size(x_shape))
+    try:
+        x, y = _library.tensor(x_shape, dtype), _library.tensor(y_shape, dtype)
+        w = _library.filters((out_channels, x_shape[1] // window.groups, *window.size), dtype)
+        moves = _library.convolution(window, dtype, how.precision == "tf32")
+        operands = (x, w, moves, y), (w, y, moves, x), (x, y, moves, w)
+        return {
+            direction: _Pass(direction, descriptors, how.deterministic)
+            for direction, descriptors in zip(_library.DIRECTIONS, operands, strict=True)
+        }
+    except Refused as reason:
+        return f"{reason}, for {dtype} images of shape {x_shape} and a filter of {window.size}"
+
+
+def _pass(direction: str, x_shape: Shape, y: cupy.ndarray, window: Window) -> _Pass:
+    plan = _plan(y.device.id, x_shape, y.shape[1], y.dtype.name, window, arithmetic())
+    if isinstance(plan, str):
+        raise Refused(plan)
+    return plan[direction]
+
+
+def convolve(
+    x: cupy.ndarray,
+    w: cupy.ndarray,
+    b: cupy.ndarray | None,
+    window: Window,
+    residual: cupy.ndarray | None,
+    relu: bool,
+    kept: dict[Any, Any] | None,
+) -> cupy.ndarray:
+    kept = {} if kept is None else kept
+    if x.dtype not in kept:
+        kept[x.dtype] = native(w, x.dtype)
+    y = empty_image((len(x), len(w), *window.output_size(x.shape)), x.dtype)
+    _pass("Forward", x.shape, y, window)(x, kept[x.dtype], y)
+    return finish(y, y, None, b, residual, relu)
+
+
+def convolve_input_gradient(
+    gy: cupy.ndarray, w: cupy.ndarray, window: Window, x_shape: Shape, plus: cupy.ndarray | None
+) -> cupy.ndarray:
+    gx = empty_image(x_shape, gy.dtype)
+    _pass("BackwardData", x_shape, gy, window)(native(w, gy.dtype), gy, gx)
+    return finish(gx, gx, residual=plus)
+
+
+def convolve_weight_gradient(gy: cupy.ndarray, x: cupy.ndarray, window: Window) -> cupy.ndarray:
+    gw = empty_image((gy.shape[1], x.shape[1] // window.groups, *window.size), x.dtype)
+    _pass("BackwardFilter", x.shape, gy, window)(x, gy, gw)
+    return gw.astype("float32", order="C")

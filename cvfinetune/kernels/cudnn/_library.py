@@ -1,0 +1,143 @@
+"""cuDNN's C API through ctypes. Names and numbers are those of cudnn_{graph,ops,cnn}.h.
+
+Nothing here needs CuPy, and descriptors need no GPU.
+"""
+
+import ctypes
+import functools
+import importlib.metadata
+import weakref
+from ctypes import byref, c_char_p, c_double, c_float, c_int, c_size_t, c_void_p
+from typing import Any
+
+from cvfinetune.kernels._protocol import Refused, Window
+
+DATA_FLOAT, DATA_HALF = 0, 2
+DEFAULT_MATH, TENSOR_OP_MATH, FMA_MATH = 0, 1, 3
+TENSOR_NCHW, TENSOR_NHWC = 0, 1
+CROSS_CORRELATION = DETERMINISTIC = 1
+BATCHNORM_SPATIAL_PERSISTENT, BATCHNORM_OPS_BN = 2, 0
+STATUS_NOT_SUPPORTED, STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED = 3000, 4004
+
+DATA_TYPES = {"float32": DATA_FLOAT, "float16": DATA_HALF}
+DIRECTIONS = ("Forward", "BackwardData", "BackwardFilter")
+
+# The result, then the arguments: an int or enum, a pointer, a size_t, a double or a text.
+_TYPES: dict[str, Any] = {"i": c_int, "p": c_void_p, "z": c_size_t, "d": c_double, "t": c_char_p}
+SIGNATURES = {
+    "GetVersion": "z",
+    "GetErrorString": "t i",
+    "Create": "i p",
+    "Destroy": "i p",
+    "SetStream": "i pp",
+    "SetTensor4dDescriptor": "i p ii iiii",
+    "SetFilter4dDescriptor": "i p ii iiii",
+    "SetConvolution2dDescriptor": "i p ii ii ii ii",
+    "SetConvolutionGroupCount": "i pi",
+    "SetConvolutionMathType": "i pi",
+    "GetBatchNormalizationForwardTrainingExWorkspaceSize": "i pii ppp pp p",
+    "GetBatchNormalizationBackwardExWorkspaceSize": "i pii ppppp pp p",
+    "GetBatchNormalizationTrainingExReserveSpaceSize": "i pii pp p",
+    "BatchNormalizationForwardTrainingEx": "i pii pp pp pp pp ppp dpp dpp p pz pz",
+    "BatchNormalizationBackwardEx": "i pii pppp pp pp pp pp pp ppppp dpp p pz pz",
+}
+for _kind in ("Tensor", "Filter", "Convolution"):
+    SIGNATURES[f"Create{_kind}Descriptor"] = SIGNATURES[f"Destroy{_kind}Descriptor"] = "i p"
+for _direction in DIRECTIONS:
+    SIGNATURES[f"GetConvolution{_direction}Algorithm_v7"] = "i p pppp ipp"
+    SIGNATURES[f"GetConvolution{_direction}WorkspaceSize"] = "i p pppp ip"
+    SIGNATURES[f"FindConvolution{_direction}AlgorithmEx"] = "i p pp pp p pp ipp pz"
+    SIGNATURES[f"Convolution{_direction}"] = "i p p pp pp pi pz p pp"
+
+ONE, ZERO = byref(c_float(1)), byref(c_float(0))  # also for float16 data
+
+
+class Performance(ctypes.Structure):
+    """cudnnConvolutionFwdAlgoPerf_t, and its two twins for the gradients."""
+
+    _fields_ = (
+        ("algo", c_int),
+        ("status", c_int),
+        ("time", c_float),
+        ("memory", c_size_t),
+        ("determinism", c_int),
+        ("mathType", c_int),
+        ("reserved", c_int * 3),
+    )
+
+
+def wheel_files(cuda: int) -> dict[str, str]:
+    """The paths of the files in NVIDIA's wheel for this major version of CUDA, by name."""
+    files = importlib.metadata.files(f"nvidia-cudnn-cu{cuda}") or []
+    return {file.name: str(file.locate()) for file in files}
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    import cupy
+
+    cuda = cupy.cuda.driver.get_build_version() // 1000
+    files = wheel_files(cuda)
+    if not (path := files.get("libcudnn.so.9") or files.get("cudnn64_9.dll")):
+        raise OSError(f"nvidia-cudnn-cu{cuda} is not of version 9")
+    c = ctypes.CDLL(path)
+    for name, signature in SIGNATURES.items():
+        function = getattr(c, f"cudnn{name}")
+        function.restype, *arguments = (_TYPES[letter] for letter in signature.replace(" ", ""))
+        function.argtypes = arguments
+    return c
+
+
+def version() -> str:
+    number = library().cudnnGetVersion()
+    return f"cuDNN {number // 10000}.{number // 100 % 100}.{number % 100}"
+
+
+def call(function: str, *arguments: Any) -> None:
+    if status := getattr(library(), f"cudnn{function}")(*arguments):
+        message = f"cudnn{function}: {library().cudnnGetErrorString(status).decode()}"
+        if status // 1000 * 1000 == STATUS_NOT_SUPPORTED:  # the thousands are the category
+            raise Refused(message)
+        out_of_memory = status == STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED
+        raise (MemoryError if out_of_memory else RuntimeError)(message)
+
+
+def size_from(function: str, *arguments: Any) -> int:
+    """The result of a function whose last argument receives a number of bytes."""
+    size = c_size_t()
+    call(function, *arguments, byref(size))
+    return size.value
+
+
+def create(kind: str = "") -> c_void_p:
+    """A descriptor, or with no kind a handle, that is destroyed with its Python object."""
+    made = c_void_p()
+    call(f"Create{kind}", byref(made))
+    weakref.finalize(made, getattr(library(), f"cudnnDestroy{kind}"), made.value).atexit = False
+    return made
+
+
+@functools.lru_cache(maxsize=4096)
+def tensor(shape: tuple[int, ...], dtype: str, order: int = TENSOR_NHWC) -> c_void_p:
+    if shape[0] * shape[1] * shape[2] * shape[3] >= 2**31:
+        raise Refused("it counts an array's elements in 32 bits")
+    descriptor = create("TensorDescriptor")
+    call("SetTensor4dDescriptor", descriptor, order, DATA_TYPES[dtype], *shape)
+    return descriptor
+
+
+def filters(shape: tuple[int, ...], dtype: str) -> c_void_p:
+    descriptor = create("FilterDescriptor")
+    call("SetFilter4dDescriptor", descriptor, DATA_TYPES[dtype], TENSOR_NHWC, *shape)
+    return descriptor
+
+
+def convolution(window: Window, dtype: str, tf32: bool) -> c_void_p:
+    """Sums are float32 in any case. For float32 data, cuDNN's default is TF32."""
+    descriptor = create("ConvolutionDescriptor")
+    geometry = *window.pad, *window.stride, *window.dilate
+    call("SetConvolution2dDescriptor", descriptor, *geometry, CROSS_CORRELATION, DATA_FLOAT)
+    call("SetConvolutionGroupCount", descriptor, window.groups)
+    math = TENSOR_OP_MATH if dtype == "float16" else DEFAULT_MATH if tf32 else FMA_MATH
+    call("SetConvolutionMathType", descriptor, math)
+    return descriptor
