@@ -84,8 +84,8 @@ def _timm_shape(config: dict[str, Any], size: str, patch: str, side: str) -> dic
     usual: dict[str, Any] = {"embed_dim": width, "depth": depth, "num_heads": heads}
     usual |= {"patch_size": int(patch)}
     usual |= {"img_size": config["pretrained_cfg"]["input_size"][-1], "global_pool": "token"}
-    given = usual | {"global_pool": config.get("global_pool", "token")}
-    given |= timm_arguments(config)
+    given = usual | timm_arguments(config)
+    given["global_pool"] = config.get("global_pool", given["global_pool"])
     for key, value in given.items():
         if key not in usual or (key == "global_pool" and value != "token"):
             raise NotImplementedError(f"{key} {value}")
