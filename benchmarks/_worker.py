@@ -5,10 +5,12 @@ Only NumPy is imported up front, since ours and the peer live in different envir
 
 import contextlib
 import json
+import re
 import resource
 import statistics
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 
@@ -70,6 +72,13 @@ def on_chainer(name, training, images, labels, backend):
         yield step if training else predict, kernels.describe_backend(np)
 
 
+def peak_bytes():
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # On Linux that figure starts at the parent's peak.
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
 def main():
     contestant, name, mode, batch, size = sys.argv[1:]
     random = np.random.default_rng(0)
@@ -84,9 +93,7 @@ def main():
                 start = time.perf_counter()
                 run()
                 times.append(time.perf_counter() - start)
-            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-            peak *= 1 if sys.platform == "darwin" else 1024
-            print(json.dumps([statistics.median(times), peak, description]), flush=True)
+            print(json.dumps([statistics.median(times), peak_bytes(), description]), flush=True)
 
 
 if __name__ == "__main__":

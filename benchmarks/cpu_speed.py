@@ -121,7 +121,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     add_peer_option(parser)
     parser.add_argument("--threads", type=int, default=kernels.available_threads())
-    parser.add_argument("--rounds", type=int, default=5, help="timed turns of each contestant")
+    parser.add_argument("--rounds", type=int, default=3, help="timed turns of each contestant")
     parser.add_argument("--only", default="", help="rows with this text, such as 'ResNet18 infer'")
     parser.add_argument("--no_stock", action="store_true", help="leave out stock Chainer")
     args = parser.parse_args()
