@@ -15,10 +15,6 @@ _PACKAGES = (
     *("nvidia-cudnn-cu13", "nvidia-nccl-cu12", "nvidia-nccl-cu13", "mpi4py", "onnx", "onnxruntime"),
 )
 _EXTRAS = {"mpi4py": ("Several processes", "mpi"), "onnx": ("Export", "onnx")}
-_REMEDIES = {
-    "onednn": "On x86-64 Linux, pip install onednn-cpu-gomp==2023.2.0. It also needs libgomp.",
-    "cudnn": 'In the checkout, pip install ".[cuda12]" or ".[cuda13]", whichever matches CuPy.',
-}
 
 
 def main(argv: list[str]) -> None:
@@ -37,36 +33,32 @@ def main(argv: list[str]) -> None:
                 purpose, extra = _EXTRAS[name]
                 show(f'{name} is missing. {purpose}: pip install ".[{extra}]" in the checkout.')
 
-    healthy = True
-    for gpu, fast in ((-1, "onednn"), (args.gpu, "cudnn"))[: 1 + (args.gpu != -1)]:
-        for backend in ("chainer", fast):
-            show(f"\n{'CPU' if gpu == -1 else f'GPU {gpu}'}, --backend {backend}")
-            outcome = _check(gpu, backend, args.debug)
-            healthy &= outcome != "failed"
-            if outcome == "no device":
-                break
+    healthy = _check(-1, "onednn", args.debug)
+    if args.gpu != -1:
+        healthy &= _check(args.gpu, "cudnn", args.debug)
     show("\nNo kernel failed." if healthy else "\nA kernel failed. Avoid it with --backend.")
     if not healthy:
         sys.exit(1)
 
 
-def _check(gpu: int, backend: str, debug: bool) -> str:
+def _check(gpu: int, backend: str, debug: bool) -> bool:
     """Passes on what a child process finds, so that a crash there ends as a line of the report."""
+    show("\nCPU" if gpu == -1 else f"\nGPU {gpu}")
     command = [sys.executable, "-P", "-m", f"{__package__}._doctor_child", str(gpu), backend]
     child = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
-    outcome, step = "passed", "starting"
+    healthy, step = True, "the start"
     for line in child.stdout.splitlines():
         match json.loads(line) if line.startswith('["') else line:
             case ["step", step]:
                 pass
             case [kind, text]:
-                show(f"  {text}" + f" {_REMEDIES.get(backend)}" * (kind == "no back end"))
-                outcome = outcome if kind == "note" else kind
+                show(f"  {text}")
+                healthy &= kind != "failed"
     if status := child.returncode:
         how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-        show(f"  CRASHED at {step} ({how})")
-        outcome = "failed"
-    if outcome == "failed" or debug:
+        show(f"    CRASHED at {step} ({how})")
+        healthy = False
+    if debug or not healthy:
         for line in child.stderr.splitlines()[None if debug else -5 :]:
-            show(f"    {line}")
-    return outcome
+            show(f"      {line}")
+    return healthy

@@ -1,4 +1,4 @@
-"""Checks one back end on one device for `doctor`. It prints a JSON line for each finding."""
+"""Checks the back ends of one device for `doctor`. It prints a JSON line for each finding."""
 
 import json
 import sys
@@ -9,31 +9,43 @@ import chainer
 import numpy as np
 
 from cvfinetune import kernels
-from cvfinetune._ranks import world
 from cvfinetune.errors import UserError
-from cvfinetune.finetuner._machine import select_device
 from cvfinetune.kernels._checks import CASES, TOLERANCES, compare
+
+_REMEDIES = {
+    "onednn": "On x86-64 Linux, pip install onednn-cpu-gomp==2023.2.0. It also needs libgomp.",
+    "cudnn": 'In the checkout, pip install ".[cuda12]" or ".[cuda13]", whichever matches CuPy.',
+}
 
 
 def _say(kind: str, text: str) -> None:
     print(json.dumps([kind, text]), flush=True)
 
 
-def main(gpu: int, backend: str) -> None:
+def main(gpu: int, fast_backend: str) -> None:
     try:
-        device = select_device([gpu], world())
+        device = chainer.get_device(-1) if gpu == -1 else _select(gpu)
     except UserError as error:
-        return _say("no device", f"Not available. {error}")
-    if device.xp is not np and backend == "chainer":
+        _say("note", f"Not available. {error}")
+        return
+    if device.xp is not np:
         _list_gpus(device.xp.cuda.runtime)
-    try:
-        with kernels.using_backend(backend), chainer.using_device(device):
-            _say("note", kernels.describe_backend(device.xp))
-            for precision in TOLERANCES:
-                _check(device, precision)
-    except UserError as error:
-        _say("no back end", f"Not available. {error}")
-    return None
+    for backend in ("chainer", fast_backend):
+        _say("step", f"loading {backend}")
+        try:
+            with kernels.using_backend(backend), chainer.using_device(device):
+                _say("note", f"--backend {backend}: {kernels.describe_backend(device.xp)}")
+                for precision in TOLERANCES:
+                    _check(device, precision)
+        except UserError as error:
+            _say("note", f"--backend {backend}: not available. {error} {_REMEDIES[backend]}")
+
+
+def _select(gpu: int) -> chainer.backend.Device:
+    from cvfinetune._ranks import world
+    from cvfinetune.finetuner._machine import select_device  # slow to import
+
+    return select_device([gpu], world())
 
 
 def _list_gpus(runtime: Any) -> None:
@@ -59,13 +71,13 @@ def _check(device: chainer.backend.Device, precision: str) -> None:
             error, accelerated = compare(name, device, precision)
         except Exception as failure:
             traceback.print_exc()
-            _say("failed", f"FAILED: {name} in {precision}: {failure!r}")
+            _say("failed", f"  FAILED: {name} in {precision}: {failure!r}")
             continue
         if error <= TOLERANCES[precision]:
             results.append((error, accelerated))
         else:
-            _say("failed", f"WRONG: {name} in {precision} is off by {error:.1e}")
-    text = f"{precision}: {len(results)} of {len(CASES)} kernels agree"
+            _say("failed", f"  WRONG: {name} in {precision} is off by {error:.1e}")
+    text = f"  {precision}: {len(results)} of {len(CASES)} kernels agree"
     if results:
         errors, fast = zip(*results, strict=True)
         text += f" to {max(errors):.0e}" + f", {sum(fast)} of them on this back end" * any(fast)

@@ -351,6 +351,9 @@ class Finetuner:
                 chainer.using_device(self.device),
                 chainer.using_config("debug", options.debug or chainer.is_debug()),
                 kernels.using_backend(options.backend),
+                kernels.using_precision(
+                    options.precision, self.device.xp, deterministic=options.deterministic
+                ),
             ):
                 yield
         except BaseException as error:

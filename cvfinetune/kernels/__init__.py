@@ -3,6 +3,7 @@
 from cvfinetune.kernels._accelerate import accelerate
 from cvfinetune.kernels._backends import describe_backend, using_backend
 from cvfinetune.kernels._fixed_weights import fixed_weights
+from cvfinetune.kernels._precision import using_precision
 from cvfinetune.kernels._statistics import freeze_statistics, statistics_frozen
 from cvfinetune.kernels._threads import available_threads, set_threads
 from cvfinetune.kernels._transformer import attention_unit, layer_norm, mlp_unit
@@ -24,4 +25,5 @@ __all__ = [
     "set_threads",
     "statistics_frozen",
     "using_backend",
+    "using_precision",
 ]

@@ -1,8 +1,8 @@
-"""Lets the real CuPy and cuDNN back end run where there is no GPU. Call `pretend` first of all.
+"""Lets the real CuPy and cuDNN back end run where there is no GPU. It is a plugin for pytest.
 
-CuPy's calls into CUDA's runtime, driver, cuBLAS and cuRAND do nothing, and every array reads as
-zeros. So no number means anything. But CuPy still checks each argument, dtype, shape and device,
-and writes each kernel's source, and cuDNN makes and checks the descriptors.
+CuPy's calls into CUDA's runtime, driver, cuBLAS, cuRAND and NCCL do nothing, and every array
+reads as zeros. So no number means anything. But CuPy still checks each argument, dtype, shape and
+device, and writes each kernel's source, and cuDNN makes and checks the descriptors.
 """
 
 import ctypes
@@ -11,6 +11,7 @@ import re
 import sys
 import types
 from ctypes import c_int, c_size_t, c_void_p, py_object
+from unittest.mock import Mock
 
 sources = {}  # of each kernel that was launched, with its options
 cudnn_calls = []
@@ -19,7 +20,9 @@ _kept = []
 _DEVICE_TO_HOST = 2
 
 
-def pretend():
+def pytest_load_initial_conftests():
+    """Before anything imports CuPy, whose modules bind each other's functions as they load."""
+    from cupy_backends.cuda import libs
     from cupy_backends.cuda.api import driver, runtime
 
     addresses, libc = itertools.count(2**40, 2**32), ctypes.CDLL(None)
@@ -41,16 +44,21 @@ def pretend():
         "hostAlloc": lambda size, *_: libc.malloc(size),
         "memcpy": copy,
         "memcpyAsync": copy,
+        "streamCreateWithFlags": lambda *_: 1,
+        "streamCreateWithPriority": lambda *_: 1,
         "eventQuery": lambda *_: 0,
         "funcGetAttribute": lambda *_: 1024,
         "_getCUDAMajorVersion": lambda *_: build // 1000,
         **dict.fromkeys(["runtimeGetVersion", "driverGetVersion"], lambda *_: build),
-        **dict.fromkeys(["moduleLoadData", "moduleGetFunction"], lambda *_: 1),
+        **dict.fromkeys(["moduleLoadData", "moduleGetFunction", "streamCreate"], lambda *_: 1),
     }
     for module in (runtime, driver):
         _replace_exports(module, answers)
     for name in ("cublas", "curand"):
-        _replace_library(name)
+        setattr(libs, name, _stand_in_module(f"{libs.__name__}.{name}"))
+    nccl = _stand_in_module("cupy.cuda.nccl")
+    nccl.NcclCommunicator, nccl.get_build_version = Mock(), lambda: 23000
+    nccl.get_version = nccl.get_build_version
 
     import cupy
 
@@ -84,19 +92,16 @@ def _replace_exports(module, answers):
         setattr(module, name, answer)
 
 
-def _replace_library(name):
-    import cupy_backends.cuda.libs as libraries
-
+def _stand_in_module(name):
     class Nothing(types.ModuleType):
         def __getattr__(self, key):
             if key.startswith("__"):
                 raise AttributeError(key)
             if key.endswith("Error"):
                 return RuntimeError
-            return 0 if key.startswith("CU") else lambda *_: 1
+            return 0 if key.startswith(("CU", "NCCL")) else lambda *_: 1
 
-    sys.modules[f"{libraries.__name__}.{name}"] = module = Nothing(name)
-    setattr(libraries, name, module)
+    return sys.modules.setdefault(name, Nothing(name))
 
 
 def _replace_cudnn():
@@ -139,7 +144,7 @@ def compile_kernels(wanted):
     """Has NVRTC make machine code of the launched kernels with such names, and returns those."""
     names = []
     for source, (options, kwargs) in sources.items():
-        name = re.findall(r"__global__ void\s+(\w+)", source)[-1]
+        name = re.findall(r"__global__\s+void\s+(\w+)", source)[-1]
         if wanted(name):
             _kept[0](source, options, **kwargs)
             names.append(name)

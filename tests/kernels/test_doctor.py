@@ -1,0 +1,40 @@
+"""`cvfinetune doctor`, on sound kernels and on broken ones."""
+
+import os
+import re
+
+import pytest
+
+from cvfinetune.cli import main
+
+pytestmark = pytest.mark.usefixtures("onednn")
+
+# Python imports a sitecustomize at its start.
+SABOTAGE = """
+import os
+from cvfinetune.kernels import onednn
+sums = onednn.channel_sums
+onednn.channel_sums = lambda image: 1.01 * sums(image)
+onednn.max_pool = lambda *arguments: os.abort()
+"""
+
+
+def test_sound_kernels_pass_with_or_without_a_gpu(capsys, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    main(["doctor"])
+    report = capsys.readouterr().out
+    assert re.search(r"oneDNN 3.*\n +fp32: (\d+) of \1 kernels agree .* on this back end", report)
+    assert re.search(r"GPU 0\n  Not available. .*(cuda12|nvidia-smi)", report)
+    assert report.endswith("No kernel failed.\n")
+
+
+def test_a_wrong_kernel_and_a_crash_are_named(capsys, monkeypatch, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(SABOTAGE)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.chdir(tmp_path)  # for a core dump
+    with pytest.raises(SystemExit) as stop:
+        main(["doctor", "-g", "-1"])
+    assert stop.value.code == 1
+    report = capsys.readouterr().out
+    assert "WRONG: convolution with bias in fp32 is off by 1.0e-02" in report
+    assert "CRASHED at max pooling in fp32 (Abort" in report
