@@ -126,7 +126,7 @@ def _new_communicator(on_gpu: bool) -> Any:
             f"{launched_size()} processes were launched, but MPI connects {MPI.COMM_WORLD.size}. "
             "Use the mpiexec of the MPI library that mpi4py loads, or srun --mpi=pmi2."
         )
-    import chainermn
+    import chainermn.nccl
 
     if on_gpu and not chainermn.nccl._available:
         raise UserError("GPUs talk through NCCL, which is missing. Install the cuda12/13 extra.")
