@@ -3,6 +3,7 @@
 from cvfinetune.kernels._accelerate import accelerate
 from cvfinetune.kernels._backends import describe_backend, using_backend
 from cvfinetune.kernels._fixed_weights import fixed_weights
+from cvfinetune.kernels._pooled import pooled_conv_unit
 from cvfinetune.kernels._precision import using_precision
 from cvfinetune.kernels._statistics import freeze_statistics, statistics_frozen
 from cvfinetune.kernels._threads import available_threads, set_threads
@@ -21,6 +22,7 @@ __all__ = [
     "layer_norm",
     "linear",
     "max_pool",
+    "pooled_conv_unit",
     "mlp_unit",
     "set_threads",
     "statistics_frozen",

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 import chainer
 import chainer.functions as F
 import chainer.links as L
+import numpy as np
 
 from cvfinetune import kernels
 from cvfinetune.models._base import HEAD_INITIALIZER, Arrays, Model, Stage
@@ -99,6 +100,12 @@ class _Unit(chainer.Chain):
         with self.init_scope():
             self.conv = L.Convolution2D(inputs, conv.outputs, conv.ksize, conv.stride, pad, True)
             self.bn = L.BatchNormalization(conv.outputs, use_gamma=False, eps=2e-5)
+        # The fast kernels want a gamma. This one is no parameter, and so in no file.
+        self.bn.gamma = chainer.Variable(np.ones_like(self.bn.beta.array), requires_grad=False)
+
+    def device_resident_accept(self, visitor: Any) -> None:
+        super().device_resident_accept(visitor)
+        visitor.visit_variable(self.bn.gamma)
 
     def forward(self, x: Any) -> Any:
         return kernels.conv_unit(x, self.conv, self.bn)
@@ -142,7 +149,7 @@ class _Mixed(chainer.Chain):
 
     def _run(self, branch: _Branch, x: Any) -> list[Any]:
         if branch[0].name == "pool_conv":
-            return [self.pool_conv(F.average_pooling_2d(x, 3, 1, 1))]
+            return [kernels.pooled_conv_unit(x, self.pool_conv.conv, self.pool_conv.bn)]
         for conv in branch:
             x = x if conv.forks else self[conv.name](x)
         return [self[conv.name](x) for conv in branch if conv.forks] or [x]
