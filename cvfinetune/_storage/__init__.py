@@ -1,6 +1,6 @@
 """Files that survive a kill: atomic writes, npz archives and the run folder."""
 
-from cvfinetune._storage._archive import Archive, restore, state_of
+from cvfinetune._storage._archive import Archive, restore, shapes_of, state_of
 from cvfinetune._storage._atomic import replacing, write_text, write_yaml
 from cvfinetune._storage._checkpoint import read_checkpoint
 from cvfinetune._storage._folder import FolderBusy, RunFolder
@@ -12,6 +12,7 @@ __all__ = [
     "read_checkpoint",
     "replacing",
     "restore",
+    "shapes_of",
     "state_of",
     "write_text",
     "write_yaml",

@@ -87,6 +87,13 @@ def state_of(source: Any) -> dict[str, np.ndarray]:
     return recorder.arrays
 
 
+def shapes_of(source: Any) -> dict[str, tuple[int, ...]]:
+    """The shapes of `state_of`, without its copies."""
+    shapes: dict[str, Any] = {}
+    source.serialize(_ShapeRecorder(shapes))
+    return shapes
+
+
 def restore(target: Any, arrays: Mapping[str, np.ndarray]) -> tuple[list[str], list[str]]:
     """Fill `target` through its `serialize`. Returns the keys that were missing, and left over."""
     reader = _Reader(arrays, "", [], set())
@@ -95,11 +102,11 @@ def restore(target: Any, arrays: Mapping[str, np.ndarray]) -> tuple[list[str], l
 
 
 class _Recorder(chainer.Serializer):
-    def __init__(self, arrays: dict[str, np.ndarray], prefix: str = "") -> None:
+    def __init__(self, arrays: dict[str, Any], prefix: str = "") -> None:
         self.arrays, self._prefix = arrays, prefix
 
     def __getitem__(self, key: str) -> "_Recorder":
-        return _Recorder(self.arrays, f"{self._prefix}{key.strip('/')}/")
+        return type(self)(self.arrays, f"{self._prefix}{key.strip('/')}/")
 
     def __call__(self, key: str, value: Any) -> Any:
         if value is not None:
@@ -111,6 +118,13 @@ class _Recorder(chainer.Serializer):
                     f"{key} is a {type(value).__name__}, which could only be saved with pickle. "
                     "In `serialize`, store numbers, arrays or text, such as json.dumps(value)."
                 )
+        return value
+
+
+class _ShapeRecorder(_Recorder):
+    def __call__(self, key: str, value: Any) -> Any:
+        if value is not None:
+            self.arrays[self._prefix + key.lstrip("/")] = np.shape(value)
         return value
 
 

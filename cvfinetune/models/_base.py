@@ -124,7 +124,8 @@ class Model(chainer.Chain):
             head.b.initialize((n_classes,))
         self.class_names = None
 
-    def published_weights(self) -> Path | None:
+    @classmethod
+    def published_weights(cls) -> Path | None:
         """The file with its ImageNet weights, for a model that has them elsewhere than the hub."""
         return None
 

@@ -56,12 +56,13 @@ class _Wrapper(Model):
     def adapt_to(self, arrays: Arrays) -> Arrays:
         return {_WRAPPED + key.removeprefix(_WRAPPED): array for key, array in arrays.items()}
 
-    def published_weights(self) -> Path:
+    @classmethod
+    def published_weights(cls) -> Path:
         """From chainercv2's own cache. Its downloader has no timeout, and retries five times."""
         from chainercv2.models import model_store
 
-        error, sha1, release = model_store.get_model_name_suffix_data(self.network)
-        path = Path.home() / ".chainer" / "models" / f"{self.network}-{error}-{sha1[:8]}.npz"
+        error, sha1, release = model_store.get_model_name_suffix_data(cls.network)
+        path = Path.home() / ".chainer" / "models" / f"{cls.network}-{error}-{sha1[:8]}.npz"
         if path.is_file() and hashlib.sha1(path.read_bytes()).hexdigest() == sha1:
             return path
         url = f"{model_store.imgclsmob_repo_url}/releases/download/{release}/{path.name}.zip"
@@ -73,7 +74,7 @@ class _Wrapper(Model):
                 raise ValueError("it has the wrong checksum")
         except (OSError, http.client.HTTPException, zipfile.BadZipFile, KeyError, ValueError) as e:
             raise UserError(
-                f"Cannot download the weights of chainercv2.{self.network} from {url} ({e}). "
+                f"Cannot download the weights of chainercv2.{cls.network} from {url} ({e}). "
                 f"Unpack that file into {path.parent}, or name a file with --weights, or use "
                 "--from_scratch."
             ) from e

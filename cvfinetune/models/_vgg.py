@@ -46,10 +46,11 @@ class _VGG(Model):
                 self.add_link(name, L.Convolution2D(inputs, width, 3, pad=1, initialW=initial))
                 inputs = width
         with self.init_scope():
-            self.fc6 = L.Linear(inputs * _GRID**2, 4096, initialW=initial)
+            self.fc6 = L.Linear(None, 4096, initialW=initial)
             self.fc7 = L.Linear(4096, 4096, initialW=initial)
             self.fc8 = L.Linear(4096, n_classes, initialW=HEAD_INITIALIZER)
-        self.cleargrads()  # Chainer starts with gradients of NaN, here half a gigabyte
+        self.cleargrads()  # first, or Chainer would fill 400 MB of gradient for fc6 with NaN
+        self.fc6._initialize_params(inputs * _GRID**2)
         self.set_pooling(pooling)
 
     def _groups(self) -> list[list[str]]:

@@ -10,7 +10,7 @@ import chainer
 import numpy as np
 import safetensors.numpy
 
-from cvfinetune._storage import Archive, RunFolder, read_checkpoint, restore, state_of
+from cvfinetune._storage import Archive, RunFolder, read_checkpoint, restore, shapes_of, state_of
 from cvfinetune.errors import UserError, first_few
 from cvfinetune.models._base import Arrays, Model, models_in
 from cvfinetune.models._config import description_beside
@@ -127,12 +127,12 @@ class Weights:
     def _check_fit(
         self, model: Model, arrays: Arrays, optional: tuple[str, ...], strict: bool
     ) -> None:
-        state = state_of(model)
+        shapes = shapes_of(model)
         unborn = {path[1:] for path, param in model.namedparams() if param.array is None}
-        needed = [key for key in state if not key.startswith(optional) and key[-2:] != "/N"]
+        needed = [key for key in shapes if not key.startswith(optional) and key[-2:] != "/N"]
         missing = [key for key in needed if key not in arrays]
-        unknown = [key for key in arrays if key not in state and key not in unborn]
-        misshapen = [k for k in state if k in arrays and arrays[k].shape != state[k].shape]
+        unknown = [key for key in arrays if key not in shapes and key not in unborn]
+        misshapen = [k for k in shapes if k in arrays and arrays[k].shape != shapes[k]]
         damaged = [key for key, array in arrays.items() if not _finite(array)]
         problems = {
             "missing": missing,
@@ -148,7 +148,10 @@ class Weights:
             for problem, keys in problems.items()
             if keys
         )
-        is_alike = kind in (model.model_type, model.identify(state) or "no known model")
+        is_alike = kind in (
+            model.model_type,
+            model.identify(dict.fromkeys(shapes, np.empty(0))) or "no known model",
+        )
         if misshapen or damaged or not is_alike or len(missing) > len(needed) / 4:
             raise UserError(
                 f"{self.source} holds weights of {kind}, which do not fit {model.model_type} "

@@ -48,5 +48,5 @@ class MiniBatchUpdater(StandardUpdater):
             for path, param in self.get_optimizer("main").target.namedparams():
                 if param.array is not None:
                     if param.grad is None:
-                        param.zerograd()
+                        param.grad = param.xp.zeros_like(param.array)
                     serializer["gradients"](path[1:], param.grad)

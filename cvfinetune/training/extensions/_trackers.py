@@ -100,7 +100,7 @@ class SacredReport(_Tracker):
         experiment = self._sacred.Experiment(
             name or script.stem, interactive=True, save_git_info=False
         )
-        if script.is_file():
+        if script.suffix == ".py" and script.is_file():
             experiment.add_source_file(str(script))
         experiment.observers.append(self._new_observer(trainer))
         experiment.logger = logging.getLogger(__name__)
