@@ -74,8 +74,9 @@ def _project(
     if _is_stock(link, L.Linear) and _fits(x, link, scale, residual):
         arrays = map(chainer.as_array, (x, link.W, link.b, scale, residual))
         if (backend := backend_for("project", *arrays)) is not None:
-            w, b = (link.W, link.b) if scale is None else _scaled(link, scale)
-            return nodes.Projection(backend).run(x=x, w=w, b=b, residual=residual)
+            kept = None if needs_gradient(link.W, link.b, scale) else kept_for(link, id(scale))
+            w, b = (link.W, link.b) if scale is None else _scaled(link, scale, kept)
+            return nodes.Projection(backend, kept).run(x=x, w=w, b=b, residual=residual)
     y = linear(x, link) if scale is None else linear(x, link) * scale
     return y if residual is None else y + residual
 
@@ -89,9 +90,8 @@ def _fits(x: chainer.Variable, link: chainer.Link, scale: Any, residual: Any) ->
     return all(given is None or given.shape == shape for given, shape in expected)
 
 
-def _scaled(link: chainer.Link, scale: Any) -> tuple[Any, Any]:
+def _scaled(link: chainer.Link, scale: Any, kept: dict[Any, Any] | None) -> tuple[Any, Any]:
     """The weight and bias that also scale: they are smaller than the tokens. Gradients flow."""
-    kept = None if needs_gradient(link.W, link.b, scale) else kept_for(link, id(scale))
     kept = {} if kept is None else kept
     if not kept:
         with _graph_if_needed([scale], link):

@@ -18,8 +18,10 @@ class TokenBackend(Protocol):
     def layer_norm_gradients(self, gy: Array, saved: Any) -> tuple[Array, Array, Array]:
         """The gradients of x, gamma and beta."""
 
-    def project(self, x: Array, w: Array, b: Array | None, residual: Array | None) -> Array:
-        """x @ w + b + residual"""
+    def project(
+        self, x: Array, w: Array, b: Array = None, residual: Array = None, kept: Any = None
+    ) -> Array:
+        """x @ w + b + residual. A dict `kept` comes back with the same w each time."""
 
     def column_sums(self, x: Array) -> Array:
         """The sum of the rows."""
@@ -62,18 +64,22 @@ class LayerNorm(_TokenNode):
 class Projection(_TokenNode):
     """x @ w.T + b + residual"""
 
+    def __init__(self, backend: Any, kept: dict[Any, Any] | None) -> None:
+        super().__init__(backend)
+        self.kept = kept
+
     def compute(self, x: Array, w: Array, b: Array = None, residual: Array = None) -> Array:
         self.x, self.w = x if "w" in self.wanted else None, w
-        return self.kernels.project(x, w.T, b, residual)
+        return self.kernels.project(x, w.T, b, residual, self.kept)
 
     def gradients(self, gy: Array, earlier: Arrays) -> Arrays:
         found = {"residual": gy}
         if "b" in self.wanted:
             found["b"] = self.kernels.column_sums(gy)
         if "w" in self.wanted:
-            found["w"] = self.kernels.project(gy.T, self.x, None, None)
+            found["w"] = self.kernels.project(gy.T, self.x)
         if "x" in self.wanted:
-            found["x"] = self.kernels.project(gy, self.w, None, None)
+            found["x"] = self.kernels.project(gy, self.w)
         return found
 
 

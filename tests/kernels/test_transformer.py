@@ -68,6 +68,8 @@ def test_results_and_gradients_agree(shape, switches, strided):
     x = tokens(n, length, heads * size)
     block = Block(heads, size, *switches)
     ours = results(block, np.asfortranarray(x) if strided else x, "onednn")
+    with chainer.no_backprop_mode(), kernels.fixed_weights():
+        np.testing.assert_allclose(block(x).array, ours["y"], atol=2e-4 * np.abs(ours["y"]).max())
     for param in block.params():
         param.array = param.array.astype(np.float64)
     for name, expected in results(block, x.astype(np.float64), "chainer").items():

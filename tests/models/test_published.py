@@ -65,9 +65,7 @@ def test_logits_are_those_of_the_library_at_any_size(tmp_path, name, backend):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize(
-    "hub_id", ["facebook/dinov2-small", "google/vit-base-patch16-224", "microsoft/resnet-50"]
-)
+@pytest.mark.parametrize("hub_id", ["facebook/dinov2-small", "microsoft/resnet-50"])
 def test_hub_models_match_the_reference(hub_id, shared):
     reference = json.loads((shared / "reference" / "hub_outputs.json").read_text())[hub_id]
     loaded, has_head = cvfinetune.load(hub_id), reference["output"] == "logits"

@@ -1,9 +1,12 @@
 """The steps of a transformer. See `_transformer_nodes.TokenBackend`."""
 
+from typing import Any
+
 import numpy as np
 
-from cvfinetune.kernels.onednn._arrays import dense, finish, matmul, matrix_product
+from cvfinetune.kernels.onednn._arrays import dense, finish, matmul, matrix_product, pixels
 from cvfinetune.kernels.onednn._buffers import empty
+from cvfinetune.kernels.onednn._convolution import _POINTWISE, convolve
 from cvfinetune.kernels.onednn._library import (
     BACKWARD,
     SCALE_AND_SHIFT,
@@ -14,6 +17,7 @@ from cvfinetune.kernels.onednn._library import (
 )
 
 _GELU_ERF, _SOFTMAX = 0x31, 0x30000
+_FEW_TOKENS = 512
 
 _SavedNorm = tuple[dict[str, np.ndarray], float]
 
@@ -50,9 +54,18 @@ def layer_norm_gradients(
 
 
 def project(
-    x: np.ndarray, w: np.ndarray, b: np.ndarray | None, residual: np.ndarray | None
+    x: np.ndarray,
+    w: np.ndarray,
+    b: np.ndarray | None = None,
+    residual: np.ndarray | None = None,
+    kept: dict[Any, Any] | None = None,
 ) -> np.ndarray:
-    y = matrix_product(x, w, b)
+    if kept is not None and len(x) <= _FEW_TOKENS:
+        # A matrix product packs w at every call. A 1x1 convolution keeps it packed.
+        image, filters = dense(x).T[None, :, None], w.T[:, :, None, None]
+        y = pixels(convolve(image, filters, b, _POINTWISE, None, False, kept))
+    else:
+        y = matrix_product(x, w, b)
     finish(y, None if residual is None else dense(residual))
     return y
 
