@@ -35,7 +35,7 @@ class _Meta:
             return self
         *_, features, head = model.stages()
         # Remembered, since a classifier that joins features gives the head a wider input.
-        width = vars(model).setdefault("_feature_size", model.clf_layer.in_size)
+        width = model.__dict__.setdefault("_feature_size", model.clf_layer.in_size)
         size = model.preprocessing.size
         return ModelInfo(model.model_type, size, width, features.name, [head.name], model.prepare)
 

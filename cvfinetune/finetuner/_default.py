@@ -97,7 +97,7 @@ class DefaultFinetuner(Finetuner):
         """Sets `annot`. An override may return nothing, and set it to an object of `cvdatasets`."""
         annotations = super().read_annotations()
         self.annot = getattr(self.dataset_cls, "adopt_annotations", lambda a: a)(annotations)
-        self._checked = annotations
+        self._checked: Annotations | None = annotations
         return annotations
 
     def init_model(self) -> None:

@@ -23,6 +23,7 @@ OLD_FLAGS = frozenset({
 # fmt: on
 _MARK = "_cvfinetune_yields"
 _add_action = argparse._ActionsContainer._add_action
+_call_subparser = argparse._SubParsersAction.__call__
 
 
 def mark(action: argparse.Action) -> None:
@@ -33,22 +34,43 @@ def is_marked(action: argparse.Action) -> bool:
     return getattr(action, _MARK, False)
 
 
-def _add_or_yield(container: Any, action: argparse.Action) -> argparse.Action:
-    if is_marked(action):
-        action = copy.copy(action)  # so that it can leave one parser and stay in a sibling
-    for other in list(container._actions):
-        shares_flag = set(action.option_strings) & set(other.option_strings)
-        if is_marked(action) == is_marked(other) or not (shares_flag or action.dest == other.dest):
-            continue
-        ours = action if is_marked(action) else other
-        container._defaults[OWN_FLAGS] = sorted(own_flags(container._defaults) | {ours.dest})
-        if ours is action:
-            action.help = argparse.SUPPRESS
-            return action
-        other.container._remove_action(other)
-        for flag in other.option_strings:
+def _clash(one: argparse.Action, other: argparse.Action) -> bool:
+    shares_flag = set(one.option_strings) & set(other.option_strings)
+    return bool(shares_flag) or one.dest == other.dest
+
+
+def _note_as_own(container: Any, name: str) -> None:
+    container._defaults[OWN_FLAGS] = sorted(own_flags(container._defaults) | {name})
+
+
+def _make_room(container: Any, theirs: argparse.Action) -> None:
+    for ours in [a for a in container._actions if is_marked(a) and _clash(a, theirs)]:
+        _note_as_own(container, ours.dest)
+        ours.container._remove_action(ours)
+        for flag in ours.option_strings:
             del container._option_string_actions[flag]
+
+
+def _add_or_yield(container: Any, action: argparse.Action) -> argparse.Action:
+    if not is_marked(action):
+        _make_room(container, action)
+        return _add_action(container, action)
+    action = copy.copy(action)  # so that it can leave one parser and stay in a sibling
+    if any(not is_marked(other) and _clash(action, other) for other in container._actions):
+        _note_as_own(container, action.dest)
+        action.help = argparse.SUPPRESS  # its group lists it all the same
+        return action
     return _add_action(container, action)
 
 
+def _run_subcommand(commands: Any, parser: Any, *args: Any, **kwargs: Any) -> None:
+    """A subcommand's defaults would overwrite what the parser above it has read."""
+    for subparser in commands.choices.values():
+        for action in parser._actions:
+            if not is_marked(action):
+                _make_room(subparser, action)
+    _call_subparser(commands, parser, *args, **kwargs)
+
+
 argparse._ActionsContainer._add_action = _add_or_yield  # type: ignore[method-assign, assignment]
+argparse._SubParsersAction.__call__ = _run_subcommand  # type: ignore[method-assign, assignment]

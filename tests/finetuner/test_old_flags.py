@@ -237,6 +237,14 @@ def test_a_scripts_own_flag_replaces_ours(jobs, way, flag):
     assert "the script's" in parser.format_help()
 
 
+def test_a_scripts_own_flag_may_stand_before_a_subcommand(jobs):
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--resume")
+    parser.add_subparsers().add_parser("train", parents=[FineTuneParser(add_help=False)])
+    opts = parser.parse_args(["--resume", "x", "train", *jobs.arguments()])
+    assert (opts.resume, Options.of(opts).resume) == ("x", None)
+
+
 def test_a_sibling_parser_keeps_our_flag_and_old_flags_stay_ours(jobs):
     common = FineTuneParser(add_help=False)
     one, other = (argparse.ArgumentParser(parents=[common]) for _ in range(2))

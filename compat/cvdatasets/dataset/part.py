@@ -35,7 +35,7 @@ class Part:
         id, x, y, *rest = row.tolist()
         if len(rest) == 1:
             return cls(id, x, y, is_visible=bool(rest[0]))
-        return cls(id, x, y, *rest[:2], is_visible=min(rest) > 0)
+        return cls(id, x, y, rest[0], rest[1], is_visible=min(rest) > 0)
 
     @property
     def xy(self) -> np.ndarray:

@@ -37,7 +37,9 @@ def color_jitter(
         if strength > 0:
             factor = float(np.random.uniform(1 - strength, 1 + strength))
             img = np.float32(factor) * img + (1 - factor) * origin()
-    return img if min_value is None and max_value is None else img.clip(min_value, max_value)
+    if min_value is not None:
+        img = np.maximum(img, min_value)
+    return img if max_value is None else np.minimum(img, max_value)
 
 
 def rescale(

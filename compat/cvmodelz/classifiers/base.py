@@ -54,7 +54,7 @@ class Classifier(models.Classifier):
             self[name].disable_update()
             self[name].clf_layer.enable_update()
 
-    def load(
+    def load(  # type: ignore[override]
         self,
         weights_file: Source,
         n_classes: int | None = None,
