@@ -58,7 +58,8 @@ def on_chainer(job, images, labels):
     from cvfinetune.optimizers import LossScale, Update
 
     device, memory = chainer.get_device(job.gpu), None
-    classifier = Classifier(ModelFactory.new(f"cvmodelz.{job.model}")).to_device(device)
+    model = ModelFactory.new(f"cvmodelz.{job.model}", n_classes=CLASSES)
+    classifier = Classifier(model).to_device(device)
     optimizer = chainer.optimizers.MomentumSGD(RATE, MOMENTUM).setup(classifier)
     update = Update(optimizer, loss_scale=LossScale() if job.precision == "mixed" else None)
     fast = "auto"
