@@ -1,5 +1,6 @@
 """Whole runs with -g 0, on each back end."""
 
+import gc
 import signal
 
 import numpy as np
@@ -83,6 +84,7 @@ def test_mixed_precision_follows_fp32_and_learns(jobs, on_gpu):
 
 def test_out_of_memory_names_the_flags(jobs, on_gpu, gpu):
     tuner, pool = jobs.build(RESNET, on_gpu), gpu.xp.get_default_memory_pool()
+    gc.collect()  # earlier tests' arrays would make room
     pool.free_all_blocks()
     pool.set_limit(pool.total_bytes() + 2**20)
     try:
