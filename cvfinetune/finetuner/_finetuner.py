@@ -350,7 +350,7 @@ class Finetuner:
             with (
                 chainer.using_device(self.device),
                 chainer.using_config("debug", options.debug or chainer.is_debug()),
-                kernels.using_backend(options.backend),
+                kernels.using_backend(options.backend, required=False),
                 kernels.using_precision(
                     options.precision, self.device.xp, deterministic=options.deterministic
                 ),

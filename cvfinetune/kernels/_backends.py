@@ -23,16 +23,17 @@ _selected = ContextVar("backend", default="auto")
 
 
 @contextlib.contextmanager
-def using_backend(name: str) -> Iterator[None]:
+def using_backend(name: str, *, required: bool = True) -> Iterator[None]:
     """Selects the back end inside the block.
 
     "auto", the default, is the fastest that can be had. "chainer" makes the units call their
-    links. Any other name is an error where that back end cannot be had.
+    links. Where a named back end cannot be had, that is an error if it is `required`. Otherwise
+    the units call their links, and `describe_backend` says why.
     """
     names = ["auto", "chainer", *_ARRAY_MODULES]
     if name not in names:
         raise UserError(f"There is no back end {name!r}. {nearest(name, names)}")
-    if name in _ARRAY_MODULES and isinstance(reason := _load(name), str):
+    if required and name in _ARRAY_MODULES and isinstance(reason := _load(name), str):
         raise UserError(f"The back end {reason}. Use --backend auto.")
     token = _selected.set(name)
     try:

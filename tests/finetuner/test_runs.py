@@ -366,6 +366,11 @@ def test_nan_stops_the_run_and_the_last_checkpoint_stays(jobs):
     assert "clf_exception.npz" in jobs.at("run").files
 
 
+def test_a_back_end_that_cannot_be_had_gives_way_and_the_run_says_so(jobs, caplog):
+    assert jobs.train("--backend cudnn").same_weights(jobs.train("--backend chainer"))
+    assert "Back end: Chainer (cudnn" in caplog.text
+
+
 def test_out_of_memory_names_the_flags(jobs):
     class Greedy(Classifier):
         def forward(self, images, labels):
