@@ -122,8 +122,8 @@ class Jobs:
         return [sys.executable, tiny.__file__, str(script or "train"), *self.arguments(*flags)]
 
     def call(self, command, **kwargs):
-        options = {"capture_output": True, "text": True, "timeout": 240, "check": False}
-        return subprocess.run(command, **options | kwargs)
+        options = {"capture_output": True, "text": True, "timeout": 240}
+        return subprocess.run(command, check=False, **options | kwargs)
 
 
 @pytest.fixture

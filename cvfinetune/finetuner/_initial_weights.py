@@ -35,8 +35,7 @@ def _whole(options: Options, config: DataConfig, model: Model) -> Weights:
         if named.exists() or options.pretrained_on != "imagenet" or not model.hub_id:
             return Weights.read(named)
         _logger.warning("%s does not exist. Using %s from the hub.", named, model.hub_id)
-    published = model.published_weights()
-    return Weights.read(published) if published else download_weights(model)
+    return download_weights(model)
 
 
 def _assemble(paths: dict[str, str], clf: chainer.Link) -> Weights:

@@ -20,6 +20,8 @@ def is_hub_id(name: str) -> bool:
 
 def download_weights(model: Model) -> Weights:
     """The model's pretrained weights. Once they are cached, the network is left alone."""
+    if published := model.published_weights():
+        return Weights.read(published)
     if model.hub_id is None:
         raise UserError(
             f"{model.model_type} has no weights on the hub. Name a file with --weights or under "
