@@ -16,6 +16,11 @@ import numpy as np
 
 CLASSES, RATE, MOMENTUM = 1000, 1e-4, 0.9
 TURN_SECONDS = 0.5  # short work is repeated for this long
+OUR_NAMES = {"DINOv2": "facebook/dinov2-small"}
+TIMM_MODELS = {
+    "DINOv2": {"model_name": "vit_small_patch14_dinov2", "img_size": 224},
+    "InceptionV3": {"model_name": "inception_v3"},
+}
 
 
 @contextlib.contextmanager
@@ -23,7 +28,9 @@ def pytorch(name, training, images, labels):
     import timm
     import torch
 
-    model = timm.create_model(name.lower(), num_classes=CLASSES)
+    model = timm.create_model(
+        **TIMM_MODELS.get(name, {"model_name": name.lower()}), num_classes=CLASSES
+    )
     model = model.to(memory_format=torch.channels_last).train(training)
     optimizer = torch.optim.SGD(model.parameters(), RATE, MOMENTUM)
     x = torch.from_numpy(images).contiguous(memory_format=torch.channels_last)
@@ -53,7 +60,7 @@ def on_chainer(name, training, images, labels, backend):
         def predict():
             return model(images, layers=["fc6"])["fc6"]
     else:
-        model = ModelFactory.new(f"cvmodelz.{name}")
+        model = ModelFactory.new(OUR_NAMES.get(name, f"cvmodelz.{name}"), n_classes=CLASSES)
 
         def predict():
             return model(images)

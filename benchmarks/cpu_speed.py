@@ -40,6 +40,9 @@ WORKS = [
     *(Work(model, "train", *batch) for model in MODELS for batch in ((16, 224), (4, 448))),
     *(Work(model, "infer", batch, 224) for model in MODELS for batch in (1, 32)),
     Work("ResNet50Layers", "train", 16, 224),
+    Work("InceptionV3", "train", 16, 299),
+    Work("DINOv2", "train", 16, 224),
+    *(Work("DINOv2", "infer", batch, 224) for batch in (1, 16)),
 ]
 
 
@@ -139,7 +142,7 @@ def main():
     )
     descriptions = {}
     for work in works:
-        contestants = ["ours"] + ["pytorch"] * (work.model in MODELS)
+        contestants = ["ours"] + ["pytorch"] * (work.model != "ResNet50Layers")
         results = measure(work, contestants + ["stock"] * (not args.no_stock), args)
         descriptions |= {results[name][0].description: None for name in contestants}
         print(row(work, results, rate), flush=True)
