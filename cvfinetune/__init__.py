@@ -1,5 +1,6 @@
 """Fine-tune pretrained image classifiers with Chainer and CuPy."""
 
+import importlib.util
 from typing import TYPE_CHECKING
 
 from cvfinetune import _bundle
@@ -24,4 +25,6 @@ def __getattr__(name: str) -> object:
         from cvfinetune.inference import load
 
         return load
+    if not name.startswith("_") and importlib.util.find_spec(f"{__name__}.{name}"):
+        return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -31,6 +31,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     command = parser.parse_args(argv[:1]).command
     try:
         importlib.import_module(f"{__name__}._{command.replace('-', '_')}").main(argv[1:])
+    except KeyboardInterrupt:
+        sys.exit(130)
     except BrokenPipeError:  # as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes at exit
         sys.exit(1)

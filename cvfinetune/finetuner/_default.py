@@ -199,7 +199,7 @@ class DefaultFinetuner(Finetuner):
         # A script may name a used folder and only `evaluate`. If it trains, `run` refuses that.
         start = plan_start(dataclasses.replace(self.options, only_eval=True))
         if resumes_itself:
-            start.in_place = start.keeps_results = True
+            start.in_place = True
         return start
 
     def _read_data(self) -> Annotations:

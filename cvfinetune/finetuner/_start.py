@@ -29,8 +29,6 @@ class Start:
     in_place: bool = False
     """Whether the output folder holds this same run, or may hold its beginnings."""
     finished: bool = False
-    keeps_results: bool = False
-    """Whether the script goes on from what the output folder holds, by means of its own."""
 
 
 def plan_start(options: Options) -> Start:
@@ -77,7 +75,7 @@ def claimed_output(options: Options, start: Start) -> Iterator[RunFolder]:
                 if start.in_place or not _gives_way(options):
                     raise
         folder.remove_partial_files()
-        if not (options.only_eval or start.keeps_results or (start.in_place and start.checkpoint)):
+        if not (options.only_eval or start.in_place):
             folder.clear()
         yield folder
 

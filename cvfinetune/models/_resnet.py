@@ -128,6 +128,14 @@ class _ResNet(Model):
         self._become("caffe" if "conv1/b" in arrays else "torch")
         return {_our_path(key, self.bottleneck): array for key, array in arrays.items()}
 
+    def serialize(self, serializer: chainer.AbstractSerializer) -> None:
+        # Chainer's load_npz would pass over the stem's bias, and give wrong results in silence.
+        if isinstance(serializer, chainer.serializers.NpzDeserializer):
+            stem = f"{serializer.path}conv1/"
+            if f"{stem}W" in serializer.npz:
+                self._become("caffe" if f"{stem}b" in serializer.npz else "torch")
+        super().serialize(serializer)
+
     def _become(self, variant: str) -> None:
         if variant == self.variant:
             return

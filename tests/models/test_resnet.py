@@ -1,6 +1,10 @@
 import csv
+import http.server
 import os
+import signal
+import subprocess
 import sys
+import threading
 
 import chainer
 import numpy as np
@@ -67,6 +71,9 @@ def test_a_file_of_chainers_own_resnet_gives_its_logits(tmp_path):
     with chainer.using_config("train", False):
         expected = stock(probe(50), ["fc6"])["fc6"].array
     assert infer(model, probe(50)) == pytest.approx(expected, abs=1e-4 * float(abs(expected).max()))
+    by_chainer = ModelFactory.new("cvmodelz.ResNet50")
+    chainer.serializers.load_npz(tmp_path / "model.npz", by_chainer)
+    assert np.array_equal(infer(by_chainer, probe(50)), infer(model, probe(50)))
     pixels = np.random.default_rng(0).integers(0, 256, (40, 60, 3), dtype=np.uint8)
     old = chainer.links.model.vision.resnet.prepare(pixels)
     assert model.prepare(pixels) == pytest.approx(old, abs=1e-3)
@@ -136,3 +143,33 @@ def test_offline_uses_the_cache_or_says_what_to_do(jobs, tmp_path):
     assert result.returncode == 1
     assert "hf download timm/resnet18.a1_in1k" in result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_a_download_that_ctrl_c_cuts_short_is_never_used(jobs, tmp_path):
+    class HalfAHub(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.body = b"{}" if self.path.endswith(".json") else bytes(2**25)
+            self.send_response(200)
+            self.send_header("Content-Length", str(len(self.body)))
+            self.send_header("ETag", f'"{len(self.body):040}"')
+            self.send_header("X-Repo-Commit", "0" * 40)
+            self.end_headers()
+
+        def do_GET(self):
+            self.do_HEAD()
+            self.wfile.write(self.body[: 2**24])
+            if len(self.body) > 2**24:
+                process.send_signal(signal.SIGINT)
+                process.wait()
+
+    command = jobs.command("--pretrained -mt cvmodelz.ResNet18")
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), HalfAHub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path)}
+        env = os.environ | hub | {"HF_HUB_CACHE": str(tmp_path / "cache"), "HF_HUB_OFFLINE": "0"}
+        process = subprocess.Popen(command, env=env)
+        assert process.wait(timeout=120) == 130
+        server.shutdown()
+
+    result = jobs.call(command, env=env | {"HF_HUB_OFFLINE": "1"})
+    assert "it is not cached" in result.stderr

@@ -116,6 +116,12 @@ def test_auto_starts_afresh_then_changes_nothing_then_goes_on(jobs, caplog):
     assert run.meta()["epoch"] == 3
 
 
+def test_auto_deletes_nothing_when_it_starts_afresh(jobs):
+    Path("run").mkdir()
+    shutil.copy(jobs.train().path / "clf_final.npz", "run/clf_epoch020.npz")
+    assert "clf_epoch020.npz" in jobs.train("-o run --resume auto").files
+
+
 def test_auto_never_replaces_weights_that_have_no_checkpoint(jobs):
     jobs.train("-o run --no_snapshot")
     with pytest.raises(UserError, match=r"clf_final\.npz has no checkpoint"):
