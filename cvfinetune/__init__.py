@@ -6,25 +6,21 @@ from typing import TYPE_CHECKING
 from cvfinetune import _bundle
 
 if TYPE_CHECKING:
+    from cvfinetune.auto import fit
     from cvfinetune.inference import load
     from cvfinetune.kernels import accelerate
 
-__all__ = ["__version__", "accelerate", "load"]
+__all__ = ["__version__", "accelerate", "fit", "load"]
 __version__ = "1.0.0"
+_HOMES = {"accelerate": "kernels", "fit": "auto", "load": "inference"}
 
 _bundle.activate()
 
 
 def __getattr__(name: str) -> object:
     # Importing Chainer and NumPy here would make `cvfinetune --help` slow.
-    if name == "accelerate":
-        from cvfinetune.kernels import accelerate
-
-        return accelerate
-    if name == "load":
-        from cvfinetune.inference import load
-
-        return load
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
     if not name.startswith("_") and importlib.util.find_spec(f"{__name__}.{name}"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

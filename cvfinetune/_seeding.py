@@ -16,6 +16,8 @@ class Stream(enum.IntEnum):
     EXAMPLE = 2
     STEP = 3
     MIXING = 4
+    VIEW = 5
+    HOLDOUT = 6
 
 
 def generator(seed: int, stream: Stream, *position: int) -> np.random.Generator:

@@ -14,7 +14,7 @@ from cvfinetune.errors import UserError, nearest
 __all__ = ["Preprocessing"]
 
 _CHOICES = {
-    "framing": ("crop", "squash"),
+    "framing": ("crop", "pad", "squash"),
     "interpolation": ("nearest", "box", "bilinear", "hamming", "bicubic", "lanczos"),
     "channel_order": ("RGB", "BGR"),
 }
@@ -35,8 +35,9 @@ class Preprocessing:
 
     Attributes:
         framing: "crop" scales the short side to floor(size / crop_fraction) and keeps the centre,
-            as timm does. "squash" scales the whole image to the square; it has no use for
-            `crop_fraction`.
+            as timm does. "pad" scales the long side to `size`, and centres the image on the
+            colour of `mean`. "squash" scales the whole image to the square. Only "crop" has a use
+            for `crop_fraction`.
         white: The value of a white pixel before `mean` and `std` apply.
         mean, std: Per channel, in `channel_order`.
         reduced_decode: Whether JPEGs may be decoded at 1/2, 1/4 or 1/8 of their size.
@@ -94,7 +95,7 @@ class Preprocessing:
         """For `read_image`: the short side that suffices, or None to decode in full."""
         if not self.reduced_decode:
             return None
-        return self.size if self.framing == "squash" else int(self.size / self.crop_fraction)
+        return int(self.size / self.crop_fraction) if self.framing == "crop" else self.size
 
     def as_bgr(self) -> "Preprocessing":
         """The same, with blue first. Each colour keeps its mean and deviation."""
@@ -108,6 +109,8 @@ class Preprocessing:
         height, width = map(int, size if isinstance(size, Iterable) else (size, size))
         if self.framing == "squash":
             return image.resize((width, height), self.resample)
+        if self.framing == "pad":
+            return self._padded(image, width, height)
 
         least_w, least_h = int(width / self.crop_fraction), int(height / self.crop_fraction)
         scaled_w = max(least_w, least_h * image.width // image.height)
@@ -120,6 +123,16 @@ class Preprocessing:
         x0, x1 = (x * image.width / scaled_w for x in (left, left + width))
         y0, y1 = (y * image.height / scaled_h for y in (top, top + height))
         return image.resize((width, height), self.resample, (x0, y0, x1, y1))
+
+    def _padded(self, image: Image.Image, width: int, height: int) -> Image.Image:
+        """Not ImageOps.pad, which fails on a strip that scales to no pixels."""
+        scale = min(width / image.width, height / image.height)
+        w, h = (max(round(side * scale), 1) for side in image.size)
+        means = dict(zip(self.channel_order, self.mean, strict=True))
+        colour = tuple(round(means[band] * 255 / self.white) for band in "RGB")
+        canvas = Image.new("RGB", (width, height), colour)
+        canvas.paste(image.resize((w, h), self.resample), ((width - w) // 2, (height - h) // 2))
+        return canvas
 
     def normalize(self, image: Image.Image) -> np.ndarray:
         """The second half of a call: an RGB image as float32 of shape (3, height, width)."""

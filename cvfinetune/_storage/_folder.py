@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import re
+import shutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,7 +22,11 @@ class RunFolder:
         self.path = Path(path)
         self.log = self.path / "log"
         self.evaluation = self.path / "evaluation.yml"
+        self.split = self.path / "split.csv"
+        self.recipe = self.path / "fit.yml"
+        self.trials = self.path / "trials"
         self.meta = self.path / "meta"
+        self.validation = self.meta / "validation.csv"
         self.final = self.path / "clf_final.npz"
         self.best = self.path / "clf_best.npz"
         self.exception = self.path / "clf_exception.npz"
@@ -59,11 +64,19 @@ class RunFolder:
     def results(self) -> list[Path]:
         """The log and the weights: what a second run would destroy."""
         weights = [self.final, self.best, *self.path.glob("clf_epoch[0-9]*.npz")]
-        return [path for path in (self.log, *weights) if path.is_file()] + self.all_checkpoints()
+        files = [self.log, self.recipe, *weights]
+        return [path for path in files if path.is_file()] + self.all_checkpoints()
+
+    def trial_folders(self) -> list["RunFolder"]:
+        """The runs inside a run of `fit`."""
+        return [RunFolder(path) for path in sorted(self.trials.glob("from_*")) if path.is_dir()]
 
     def clear(self) -> None:
         """Remove an earlier run's results. Files that users put here stay."""
-        for path in (*self.results(), self.exception, self.evaluation):
+        for trial in self.trial_folders() if self.recipe.exists() else []:
+            shutil.rmtree(trial.path)
+        results = self.results()
+        for path in (*[self.split] * bool(results), self.exception, self.evaluation, *results):
             path.unlink(missing_ok=True)
 
     def remove_partial_files(self) -> None:

@@ -12,11 +12,14 @@ __all__ = ["main"]
 
 # Each is a module here with a `main(argv)`, imported only when it runs.
 _COMMANDS = {
+    "fit": "train a good classifier on a folder of photos, with nothing to tune",
     "train": "fine-tune a model on a data set from data.yml",
+    "lr-find": "plot loss against rate for a train command, and suggest a rate",
     "predict": "name the likeliest classes of photos",
     "evaluate": "score a model on labelled photos, and write a report",
     "export": "write a model as ONNX",
     "check": "find unreadable files, duplicates, and tiny or empty classes",
+    "cache": "show or clear the feature cache",
     "doctor": "show versions, devices and back ends, and check the kernels",
 }
 

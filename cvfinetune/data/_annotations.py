@@ -69,6 +69,13 @@ class Annotations:
         rest._take({uuid: sample for uuid, sample in self._samples.items() if uuid not in dropped})
         return rest
 
+    def validating_on(self, uuids: Iterable[str]) -> "Annotations":
+        """A copy in which these training images take the place of the test images."""
+        held, resplit = set(uuids), copy.copy(self)
+        train = ((uuid, self._samples[uuid]) for uuid in self.train_uuids)
+        resplit._take({uuid: sample._replace(is_train=uuid not in held) for uuid, sample in train})
+        return resplit
+
     def fingerprint(self) -> str:
         """A digest of class names, relative paths, labels and split. Pixels have no part in it."""
         digest = hashlib.sha256(json.dumps(self.class_names).encode())

@@ -45,6 +45,10 @@ class Augmentation:
                 raise UserError(f"--{name}_jitter must be 0 or more, not {strength}.")
         self._crops = "random_crop" in self.names or "center_crop" in self.names
 
+    def __repr__(self) -> str:
+        strengths = ", ".join(f"{name}={value}" for name, value in self._strengths.items())
+        return f"{type(self).__name__}({sorted(self.names)}, {strengths})"
+
     def __call__(self, image: Image.Image, prepare: Preprocessing) -> Image.Image:
         """A changed RGB image of `prepare`'s size, ready for `prepare.normalize`."""
         image = self._crop(image, prepare) if self._crops else prepare.frame(image)
@@ -63,6 +67,8 @@ class Augmentation:
         return prepare.min_side
 
     def _crop(self, image: Image.Image, prepare: Preprocessing) -> Image.Image:
+        if prepare.framing == "pad":
+            image = prepare.frame(image, math.ceil(prepare.size / _CROP_FRACTION))
         side = min(image.size) * _CROP_FRACTION
         across, down = np.random.random(2) if "random_crop" in self.names else (0.5, 0.5)
         left, top = across * (image.width - side), down * (image.height - side)

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -45,33 +45,39 @@ def check_images(annotations: Annotations, *, skip_bad: bool = False) -> Annotat
     and the annotations come back without the bad ones.
     """
     uuids = annotations.uuids
+    if not (bad := skipped_images([annotations.image_path(uuid) for uuid in uuids], skip_bad)):
+        return annotations
+    kept = annotations.without(uuids[n] for n in bad)
+    check_splits(kept, f"Without its bad images, {annotations.image_folder}")
+    return kept
 
-    def problems_from(start: int) -> dict[str, str]:
+
+def skipped_images(paths: Sequence[os.PathLike[str]], skip_bad: bool) -> set[int]:
+    """The places of the bad files in `paths`. Without `skip_bad`, any is an error."""
+
+    def problems_from(start: int) -> dict[int, str]:
         problems = {}
-        for uuid in uuids[start : start + _FILES_PER_TASK]:
-            path = annotations.image_path(uuid)
+        for n, path in enumerate(paths[start : start + _FILES_PER_TASK], start):
             try:
                 if skip_bad or not _looks_whole(path):
                     read_image(path, min_side=1)
             except _BadImage as error:
-                problems[uuid] = "{} ({})".format(*error.args)
+                problems[n] = "{} ({})".format(*error.args)
         return problems
 
     # Threads hide a network file system's latency, and Pillow decodes without the GIL.
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads:
-        found = threads.map(problems_from, range(0, len(uuids), _FILES_PER_TASK))
-        bad = {uuid: problem for problems in found for uuid, problem in problems.items()}
+        found = threads.map(problems_from, range(0, len(paths), _FILES_PER_TASK))
+        bad = {n: problem for problems in found for n, problem in problems.items()}
     if not bad:
-        return annotations
+        return set()
 
-    count = f"{len(bad):,} of {len(uuids):,} images"
-    if not skip_bad or len(bad) == len(uuids):
-        advice = "" if len(bad) == len(uuids) else " Replace them, or pass --skip_bad_images."
+    count = f"{len(bad):,} of {len(paths):,} images"
+    if not skip_bad or len(bad) == len(paths):
+        advice = "" if len(bad) == len(paths) else " Replace them, or pass --skip_bad_images."
         raise UserError(f"Cannot read {count}: {first_few(bad.values(), 3)}.{advice}")
     logger.warning("Skipping %s:\n  %s", count, "\n  ".join(bad.values()))
-    kept = annotations.without(bad)
-    check_splits(kept, f"Without its bad images, {annotations.image_folder}")
-    return kept
+    return set(bad)
 
 
 def _looks_whole(path: os.PathLike[str]) -> bool:

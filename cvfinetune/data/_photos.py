@@ -56,13 +56,16 @@ def read_splits(
     source: DatasetEntry | str | os.PathLike[str],
     path_column: str | None = None,
     label_column: str | None = None,
+    group_column: str | None = None,
 ) -> list[Split]:
     """Read a CSV file, class folders, folders such as train/ and val/ of those, or a data set."""
     path = source.root if isinstance(source, DatasetEntry) else Path(source).expanduser()
     if not path.exists():
         raise UserError(f"{path} does not exist. Give class folders, or a CSV of path and label.")
     if not path.is_dir():
-        return [Split.of(str(path), read_table(path, path_column, label_column))]
+        return [Split.of(str(path), read_table(path, path_column, label_column, group_column))]
+    if group_column is not None:
+        raise UserError(f"--group names a column of a CSV, and {path} is a folder.")
     if path_column is not None or label_column is not None:
         raise UserError(f"--path_column and --label_column are for a CSV, and {path} is a folder.")
 
@@ -70,7 +73,7 @@ def read_splits(
     if entry.annotation_type != "FOLDER" and (path / "images.txt").exists():
         annotations = read_file_list(entry)
         parts = {"train": annotations.train_uuids, "val": annotations.test_uuids}
-        return [Split.of(name, _listed(annotations, uuids)) for name, uuids in parts.items()]
+        return [Split.of(name, listed_photos(annotations, uuids)) for name, uuids in parts.items()]
     if isinstance(source, DatasetEntry):
         folders = {"train": entry.train_images, "val": entry.val_images}
         return [_class_folders(name, path / folder) for name, folder in folders.items()]
@@ -86,7 +89,7 @@ def read_splits(
     return [_class_folders(str(path), path)]
 
 
-def _listed(annotations: Annotations, uuids: Iterable[str]) -> list[Photo]:
+def listed_photos(annotations: Annotations, uuids: Iterable[str]) -> list[Photo]:
     names = annotations.class_names
     return [Photo(annotations.image_path(uuid), names[annotations.label(uuid)]) for uuid in uuids]
 

@@ -1,5 +1,6 @@
 """Tables of photos: CSV files as spreadsheets save them, and cells that stay text in one."""
 
+import contextlib
 import csv
 import io
 import itertools
@@ -8,7 +9,7 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,6 +29,7 @@ _FORMULA = r"'*\s*[=+\-@]"
 class Photo(NamedTuple):
     path: Path
     label: str
+    group: str = ""  # photos that share one stay on one side of a split
 
 
 class _Row(NamedTuple):
@@ -43,13 +45,37 @@ def as_text_cell(text: str) -> str:
     return f"'{text}" if re.match(_FORMULA, text) else text
 
 
+@contextlib.contextmanager
+def csv_rows(path: Path, *header: str) -> Iterator[Callable[..., None]]:
+    """Yields a function that writes its arguments as a row. Text never becomes a formula."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = path.open("w", encoding="utf-8", errors="backslashreplace", newline="")
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror}.") from error
+    with file:
+        writer = csv.writer(file)
+        writer.writerow(header)
+        yield lambda *cells: writer.writerow(map(_cell, cells))
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, float):
+        return f"{value:.8f}"
+    return as_text_cell(value) if isinstance(value, str) else value
+
+
 def read_table(
-    path: Path, path_column: str | None = None, label_column: str | None = None
+    path: Path,
+    path_column: str | None = None,
+    label_column: str | None = None,
+    group_column: str | None = None,
 ) -> list[Photo]:
     """A column is chosen by its header, or by its number from 1."""
     table = _Table(path)
     paths = table.column(path_column, "--path_column", table.path_columns())
-    labels = table.column(label_column, "--label_column", table.label_columns(paths))
+    groups = None if group_column is None else table.column(group_column, "--group", [])
+    labels = table.column(label_column, "--label_column", table.label_columns(paths, groups))
     if paths == labels:
         raise UserError(f"{path}: --path_column and --label_column name the same column.")
     for column, name in ((paths, "path"), (labels, "label")):
@@ -63,6 +89,8 @@ def read_table(
             f"{path}, line {stray.line}: {stray.at(paths)!r:.60} is no image file. Correct it, or "
             "remove the row."
         )
+    if groups is not None and (empty := [row.line for row in table.rows if not row.at(groups)]):
+        logger.warning("%s, %s: no --group, so each such photo is its own.", path, _lines(empty))
     header = table.header.at(labels)
     if header and label_column is None and not _is_named(header, _LABEL_HEADERS):
         logger.info("%s: taking the column %r for the labels.", path, header)
@@ -71,7 +99,8 @@ def read_table(
     repeated = []
     for row in table.rows:
         label = unicodedata.normalize("NFC", row.at(labels))
-        photo = Photo(table.file(row.at(paths)), label)
+        group = "" if groups is None else unicodedata.normalize("NFC", row.at(groups))
+        photo = Photo(table.file(row.at(paths)), label, group)
         line, first = photos.setdefault(os.path.realpath(photo.path), (row.line, photo))
         if first.label != label:
             raise UserError(
@@ -137,8 +166,8 @@ class _Table:
         found = [c for c in columns if any(self._exists(row.at(c)) for row in sample)] or columns
         return self._headed(found, _PATH_HEADERS) or found
 
-    def label_columns(self, paths: int) -> list[int]:
-        others = [column for column in range(self.width) if column != paths]
+    def label_columns(self, *taken: int | None) -> list[int]:
+        others = [column for column in range(self.width) if column not in taken]
         filled = [c for c in others if any(row.at(c) for row in self.rows)]
         named = [c for c in filled if self.header.at(c)]  # pandas writes an index with no name
         return self._headed(others, _LABEL_HEADERS) or named or filled

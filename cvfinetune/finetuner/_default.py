@@ -224,6 +224,13 @@ class DefaultFinetuner(Finetuner):
                 self.annot.use_split_of(annotations)
         return annotations
 
+    def _use_split(self, annotations: Annotations) -> None:
+        super()._use_split(annotations)
+        if hasattr(self.annot, "use_split_of"):
+            self.annot.use_split_of(annotations)
+        elif isinstance(self.annot, Annotations):
+            self.annot = annotations
+
     def _make_parts(self) -> None:
         """Datasets come before the classifier here, so the weights tell their meaning early."""
         self.init_model()

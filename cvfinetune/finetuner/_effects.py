@@ -41,6 +41,8 @@ def check_data_options(options: Options, model: Any, own_dataset: Any, keeps_hea
         )
     if "color_jitter" not in options.augmentations:
         warn("without color_jitter in --augmentations", *options.changed(*JITTERS))
+    if options.cache_features and options.cache_views == 1 and options.augmentations:
+        warn("with --cache_features, unless --cache_views is 2 or more", "augmentations")
     if options.label_shift > 1 and not keeps_head:
         warn("on the built-in dataset, whose head has one row for each class", "label_shift")
     if options.part_input_size != model.input_sizes[0]:

@@ -23,9 +23,11 @@ from cvfinetune.data import (
 )
 from cvfinetune.errors import UserError
 from cvfinetune.finetuner import _effects, _input, _machine, _optimizer, _rows
+from cvfinetune.finetuner._caching import Caching
 from cvfinetune.finetuner._initial_weights import find_weights
 from cvfinetune.finetuner._saved_options import check_same_data, stored_form
 from cvfinetune.finetuner._start import Start, claimed_output, plan_start, resume_command
+from cvfinetune.finetuner._val_fraction import HeldOut
 from cvfinetune.models import Classifier, CrossEntropy, Model, ModelFactory
 from cvfinetune.models._loss import hinge
 from cvfinetune.models._weights import Weights
@@ -50,6 +52,8 @@ class Finetuner:
     """
 
     _cross_entropy = CrossEntropy
+    val_data: Any
+    val_iter: Any
 
     def __init__(
         self,
@@ -178,17 +182,26 @@ class Finetuner:
             if start.checkpoint and start.source:
                 trainer._resumed = start.checkpoint, start.source
             trainer._prepare()
+            iterators = self.train_iter, self.val_iter
+            caching = options.cache_features and Caching(self.options, trainer, *iterators)
             trainer.out = self._ranks.from_first(lambda: self._claim_output(stack))
             self._settle(output=type(options.output)(trainer.out))
             trainer.run_record |= {"options": stored_form(self.opts), "data": self._data_record()}
-            if "resume" not in own_flags(vars(self.opts)):
-                trainer.resume_command = resume_command(self.options, self._ranks.size)
+            trainer.resume_command = self._resume_command()
+            if self._held_out:
+                trainer.run_record["held_out"] = self._held_out.uuids
+                trainer.test = self._test
+            if caching:
+                stack.enter_context(caching.serving())
             stack.callback(self.val_iter.finalize)
             trainer.run(options.init_eval)
 
     def _assemble(self) -> None:
-        self.data_config = DataConfig.read(self.options.data)
-        self.annotations = self._ranks.first_on_each_machine(self._read_data)
+        self.data_config = self._read_config()
+        self.annotations = self._all_images = self._ranks.first_on_each_machine(self._read_data)
+        self._held_out = self._ranks.from_first(self._hold_out)
+        if self._held_out:
+            self._use_split(self.annotations.validating_on(self._held_out.uuids))
         if self._start.checkpoint:
             check_same_data(self.options, self._start.checkpoint, self._data_record())
         seed_globals(self.options.seed or 0, Stream.INITIAL_WEIGHTS)
@@ -207,8 +220,45 @@ class Finetuner:
     def _plan_start(self) -> Start:
         return plan_start(self.options)
 
+    def _resume_command(self) -> str | None:
+        is_ours = "resume" not in own_flags(vars(self.opts))
+        return resume_command(self.options, self._ranks.size) if is_ours else None
+
+    def _read_config(self) -> DataConfig:
+        return DataConfig.read(self.options.data)
+
     def _read_data(self) -> Annotations:
         return self.read_annotations()
+
+    def _use_split(self, annotations: Annotations) -> None:
+        self.annotations = annotations
+
+    def _hold_out(self) -> HeldOut | None:
+        if not self.options.val_fraction:
+            return None
+        if self._start.checkpoint and (saved := self._start.checkpoint.meta["run"].get("held_out")):
+            return HeldOut.saved(self.annotations, saved)
+        seed_globals(self.options.seed or 0, Stream.INITIAL_WEIGHTS)
+        model = self.new_model()
+        if weights := self._find_weights(chainer.Chain(model=model)):
+            weights.load_into(model, keep_head=False, strict=False)
+        _input.apply_options(self.options, model, crop=self._crops_centre, reduced_decode=True)
+        return HeldOut.drawn(self.annotations, model.to_device(self.device), self.options)
+
+    def _test(self) -> dict[str, float]:
+        """Score the test images, for which the held-out ones have stood in."""
+        kept, validation = self.annotations, (self.val_data, self.val_iter)
+        self._use_split(self._all_images)
+        try:
+            self.val_data = self.new_dataset("test")
+            self.val_iter = self._iterator_of_run(self.val_data, train=False)
+            evaluator = self.new_evaluator()
+            evaluator.name, self.clf.cached_stage = "test", None
+            return {key: float(value) for key, value in evaluator().items()}
+        finally:
+            self.val_iter.finalize()
+            self._use_split(kept)
+            self.val_data, self.val_iter = validation
 
     def _make_parts(self) -> None:
         self.model = self.new_model()
@@ -223,6 +273,9 @@ class Finetuner:
         self._make_optimizer()
         self.updater = self.new_updater()
         self.evaluator = self.new_evaluator()
+
+    def _iterator_of_run(self, dataset: Any, train: bool) -> Any:
+        return self.new_iterator(dataset, train=train)
 
     def _find_weights(self, clf: chainer.Link) -> Weights | None:
         if self._start.checkpoint and self._start.source:
@@ -304,6 +357,8 @@ class Finetuner:
             settings = stored_form(self.opts) | {"output": str(folder.path)}
             write_yaml(folder.meta / "args.yml", settings)
             write_yaml(folder.meta / "versions.yml", _machine.versions(self.device))
+            if self._held_out and not (self._start.checkpoint and folder.split.exists()):
+                self._held_out.write(folder.split)
         return str(folder.path)
 
     @property

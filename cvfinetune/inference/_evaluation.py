@@ -2,12 +2,14 @@
 
 import json
 import logging
+import math
 import os
 import re
 import statistics
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +23,7 @@ from cvfinetune.errors import UserError, first_few, nearest
 
 _logger = logging.getLogger(__name__)
 NO_CLASS = "(no class)"
+_BINS = 15
 
 
 class Outcome(NamedTuple):
@@ -50,6 +53,7 @@ class Evaluation:
     Attributes:
         unknown: The number of photos in each class that the model lacks. They are in no score.
         log: The rows of the run's log, if the weights came from a run.
+        trials: What `fit` tried, if the run is one of its.
     """
 
     model: str
@@ -60,6 +64,7 @@ class Evaluation:
     unknown: dict[str, int] = field(default_factory=dict)
     unreadable: list[str] = field(default_factory=list)
     log: list[dict[str, Any]] = field(default_factory=list)
+    trials: list[dict[str, Any]] = field(default_factory=list)
 
     @property
     def confusion(self) -> Counter[tuple[str, str | None]]:
@@ -99,12 +104,27 @@ class Evaluation:
         hits = (outcome.in_top5 for outcome in self.outcomes)
         return statistics.fmean(hits) if len(self.class_names) > 5 else None
 
+    @property
+    def calibration_error(self) -> float:
+        """How far confidence is from accuracy: the mean over photos, in 15 bins of equal width."""
+        gaps = [0.0] * _BINS
+        for outcome in self.outcomes:
+            place = max(math.ceil(outcome.probability * _BINS) - 1, 0)
+            gaps[place] += outcome.probability - (outcome.label == outcome.predicted)
+        return sum(map(abs, gaps)) / len(self.outcomes)
+
+    def answered(self, min_confidence: float) -> tuple[float, float | None]:
+        """The share of the photos that reach this confidence, and the accuracy on those."""
+        hits = [o.label == o.predicted for o in self.outcomes if o.probability >= min_confidence]
+        return len(hits) / len(self.outcomes), statistics.fmean(hits) if hits else None
+
     def _headline(self) -> dict[str, float]:
         scores = {
             "accuracy": self.accuracy,
             "balanced accuracy": self.balanced_accuracy,
             "macro-F1": self.macro_f1,
             "top-5 accuracy": self.top5_accuracy,
+            "calibration error": self.calibration_error,
         }
         return {name: score for name, score in scores.items() if score is not None}
 
@@ -192,8 +212,10 @@ def _whole_number(text: str) -> Any:
     return match and int(match[1])
 
 
-def data_of(run: RunFolder | None) -> tuple[DatasetEntry, bool]:
-    """The data set that a run was trained on, and whether it skipped bad images."""
+def data_of(run: RunFolder | None) -> tuple[DatasetEntry | Path, bool]:
+    """The photos that a run was validated on, and whether it skipped bad images."""
+    if run is not None and run.recipe.is_file():
+        return run.validation, False
     if run is None or not (run.meta / "args.yml").is_file():
         raise UserError("These weights record no data set. Name class folders or a CSV to score.")
     options = read_yaml(run.meta / "args.yml")
@@ -209,3 +231,10 @@ def log_of(run: RunFolder | None) -> list[dict[str, Any]]:
     except ValueError:
         _logger.warning("%s is not a log of training, so there are no curves.", run.log)
         return []
+
+
+def trials_of(run: RunFolder | None) -> list[dict[str, Any]]:
+    if run is None or not run.recipe.is_file():
+        return []
+    recipe = read_yaml(run.recipe)
+    return [trial | {"chosen": trial["name"] == recipe["chosen"]} for trial in recipe["tried"]]

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import chainer
 import numpy as np
 from PIL import Image
 from tqdm import tqdm
@@ -23,6 +22,7 @@ from cvfinetune.data._photos import find_images
 from cvfinetune.errors import UserError
 from cvfinetune.inference import _evaluation
 from cvfinetune.models import Model
+from cvfinetune.models._base import infer
 
 _logger = logging.getLogger(__name__)
 _BATCH_PIXELS = 16 * 224 * 224
@@ -31,11 +31,15 @@ _MOST_IMAGES = 64
 
 @dataclass(frozen=True)
 class Prediction:
-    """The likeliest classes of one image, best first. An image in memory has no `path`."""
+    """The likeliest classes of one image, best first. An image in memory has no `path`.
+
+    It is `unsure` if the best class's probability is below the `min_confidence` asked for.
+    """
 
     path: str | None
     labels: list[str]
     probabilities: list[float]
+    unsure: bool = False
 
     @property
     def label(self) -> str:
@@ -67,14 +71,20 @@ class Predictor:
         """In the order of the head's rows. Weights that name no classes have the rows' numbers."""
         return list(self._named_rows().values()) if self._has_head else []
 
-    def predict(self, images: Any, top: int = 1, *, skip_bad: bool = False) -> list[Prediction]:
+    def predict(
+        self, images: Any, top: int = 1, *, skip_bad: bool = False, min_confidence: float = 0
+    ) -> list[Prediction]:
         """One prediction for each image. With `skip_bad`, an unreadable file is only logged."""
-        return list(self.stream(images, top, skip_bad=skip_bad))
+        return list(self.stream(images, top, skip_bad=skip_bad, min_confidence=min_confidence))
 
-    def stream(self, images: Any, top: int = 1, *, skip_bad: bool = False) -> Iterator[Prediction]:
+    def stream(
+        self, images: Any, top: int = 1, *, skip_bad: bool = False, min_confidence: float = 0
+    ) -> Iterator[Prediction]:
         """As `predict`, but it holds only one batch at a time."""
         if top < 1:
             raise UserError(f"top must be at least 1, not {top}.")
+        if not 0 <= min_confidence <= 1:
+            raise UserError(f"min_confidence must be from 0 to 1, not {min_confidence}.")
         named = self._named_rows()
         rows, names = list(named), list(named.values())
         for image, logits in self._outputs(_each_image(images), skip_bad=skip_bad):
@@ -82,7 +92,8 @@ class Predictor:
             shares = _evaluation.softmax(logits[rows])
             best = np.argsort(-logits[rows], kind="stable")[:top]
             path = image if isinstance(image, str) else None
-            yield Prediction(path, [names[n] for n in best], shares[best].tolist())
+            unsure = bool(shares[best[0]] < min_confidence)
+            yield Prediction(path, [names[n] for n in best], shares[best].tolist(), unsure)
 
     def embed(self, images: Any, layer_name: str | None = None) -> np.ndarray:
         """One row of features for each image: what the head reads, or the output of a stage."""
@@ -124,6 +135,7 @@ class Predictor:
             unknown=unknown,
             unreadable=[path for path in paths if path not in scored],
             log=_evaluation.log_of(self._run),
+            trials=_evaluation.trials_of(self._run),
         )
 
     def export(self, path: str | os.PathLike[str]) -> float:
@@ -170,7 +182,7 @@ class Predictor:
                             raise UserError(f"{x}{advice}") from x
                     if ready:
                         readable, inputs = zip(*ready, strict=True)
-                        outputs = context.run(self._forward, np.stack(inputs), layer_name)
+                        outputs = context.run(infer, self.model, np.stack(inputs), layer_name)
                         yield from zip(readable, outputs, strict=True)
             finally:
                 context.run(promise.close)
@@ -182,16 +194,6 @@ class Predictor:
             except UserError as error:
                 return error
         return self.model.prepare(image)
-
-    def _forward(self, inputs: np.ndarray, layer_name: str | None) -> np.ndarray:
-        device = self.model.device
-        with (
-            chainer.using_device(device),
-            chainer.using_config("train", False),
-            chainer.no_backprop_mode(),
-        ):
-            outputs = chainer.as_array(self.model(device.send(inputs), layer_name))
-        return np.array(chainer.backend.CpuDevice().send(outputs))
 
 
 def _each_image(images: Any) -> Iterator[Any]:

@@ -57,11 +57,8 @@ class Model(chainer.Chain):
     def forward(self, x: Any, layer_name: str | None = None, *, start: str | None = None) -> Any:
         """Run the stages from `start` to `layer_name`, both included. The default is all."""
         stages = self.stages()
-        names = [stage.name for stage in stages]
-        for name in (start, layer_name):
-            if name is not None and name not in names:
-                raise UserError(f"{self.model_type} has no stage {name!r}. {nearest(name, names)}")
-        first, last = names.index(start or names[0]), names.index(layer_name or names[-1])
+        first = 0 if start is None else self.stage_index(start)
+        last = len(stages) - 1 if layer_name is None else self.stage_index(layer_name)
         if first > last:
             raise UserError(f"The stage {start!r} comes after {layer_name!r}.")
         if first == 0 and self.min_size and min(x.shape[2:]) < self.min_size:
@@ -72,6 +69,17 @@ class Model(chainer.Chain):
         for stage in stages[first : last + 1]:
             x = stage.run(x)
         return x
+
+    def stage_index(self, name: str) -> int:
+        """A stage's place in `stages`."""
+        names = [stage.name for stage in self.stages()]
+        if name not in names:
+            raise UserError(f"{self.model_type} has no stage {name!r}. {nearest(name, names)}")
+        return names.index(name)
+
+    def stage_after(self, name: str) -> str | None:
+        """The stage that reads this one's output."""
+        return next((stage.name for stage in self.stages()[self.stage_index(name) + 1 :]), None)
 
     def global_pool(self, x: Any) -> Any:
         """A stage that gives one number for each channel, in the way that `set_pooling` chose."""
@@ -147,6 +155,20 @@ class Model(chainer.Chain):
             "preprocessing": dataclasses.asdict(self.preprocessing),
             "class_names": self.class_names,
         }
+
+
+def infer(
+    model: Model, x: np.ndarray, layer_name: str | None = None, start: str | None = None
+) -> np.ndarray:
+    """The model's output as in validation, from the host and back to it."""
+    stages = {"start": start} if start else {}  # a subclass's own `forward` may not take it
+    with (
+        chainer.using_device(model.device),
+        chainer.using_config("train", False),
+        chainer.no_backprop_mode(),
+    ):
+        outputs = chainer.as_array(model(model.device.send(x), layer_name, **stages))
+    return np.array(chainer.backend.CpuDevice().send(outputs))
 
 
 def models_in(link: chainer.Link) -> list[tuple[str, Model]]:

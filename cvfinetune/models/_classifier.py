@@ -20,6 +20,9 @@ class Classifier(chainer.Chain):
     model_names: ClassVar[tuple[str, ...]] = ("model",)
     """The models that a weight file fills. One that the file lacks starts as the first does."""
 
+    cached_stage: str | None = None
+    """If set, `forward` gets this stage's output in place of images."""
+
     def __init__(
         self,
         model: Model,
@@ -51,7 +54,8 @@ class Classifier(chainer.Chain):
     def forward(self, images: Any, labels: Any) -> chainer.Variable:
         if images.dtype == np.float64 != self.model.clf_layer.W.dtype:
             images = F.cast(images, np.float32)  # NumPy 2 widens at a touch of a float64 scalar
-        logits = self.model(images, layer_name=self.layer_name)
+        stages = {"start": self.model.stage_after(self.cached_stage)} if self.cached_stage else {}
+        logits = self.model(images, layer_name=self.layer_name, **stages)
         loss = self.loss(logits, labels)
         # A mixed image counts for the class that has the larger share in it.
         main_labels = labels if labels.ndim == 1 else chainer.as_array(labels).argmax(1)

@@ -119,9 +119,13 @@ class Update:
         chainer.report({**observation, **metrics})
 
 
-def diverged(what: str, value: float, step: int) -> UserError:
+class Diverged(UserError):
+    """Training has left the finite numbers."""
+
+
+def diverged(what: str, value: float, step: int) -> Diverged:
     value_text = "NaN" if math.isnan(value) else value
-    return UserError(
+    return Diverged(
         f"{what} became {value_text} at step {step}. Try a lower --learning_rate, or --grad_clip. "
         "The last good checkpoint stays."
     )

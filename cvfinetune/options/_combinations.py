@@ -49,6 +49,12 @@ def check_combinations(options: Any) -> None:
         refuse_unused("with --from_scratch or --load_parts", "headless", "load_path")
     if options.l1_loss:
         refuse_unused("with --l1_loss", "label_smoothing", "class_weights", "mixup", "cutmix")
+    if options.cache_features:
+        refuse_unused("on the features of --cache_features", "mixup", "cutmix")
+    else:
+        refuse_unused("without --cache_features", "cache_views", "token_share")
+    if options.only_eval and options.resume is None:
+        refuse_unused("with --only_eval, unless --resume names the run", "val_fraction")
     if options.no_sacred:
         refuse_unused("with --no_sacred", "sacred")
     if options.resume is None:

@@ -109,6 +109,11 @@ class Options:
     freeze: list[str] = _groups([], v.text, "paths that stay as they are", many="+", metavar="K")
     unfreeze: list[str] = _groups(
         [], _EPOCH, "frozen until EPOCH epochs are done", many="+", metavar="K=EPOCH")
+    cache_features: bool = _groups.switch("compute the frozen lower stages once for each image")
+    cache_views: int = _groups(
+        1, v.POSITIVE_COUNT, "cached views of an image: the plain one, then augmented ones")
+    token_share: float = _groups(
+        1.0, v.Number(least=0.01, most=1), "of a transformer's cached tokens, those a step uses")
 
     schedule: str | dict[str, Any] = _schedule(
         "step", v.name_or_mapping,
@@ -142,6 +147,9 @@ class Options:
     cutmix: float | None = _augment(None, v.AMOUNT, "swap patches", bare=1.0, metavar="ALPHA")
 
     center_crop_on_val: bool = _evaluation.switch("crop the centre, also for weights that squash")
+    val_fraction: float | None = _evaluation(
+        None, v.Number(most=1, strict=True),
+        "validate on this share of the training images, and score the test images once")
     only_eval: bool = _evaluation.switch("validate and stop", effect=Effect.NONE)
     init_eval: bool = _evaluation.switch("validate before training too", effect=Effect.NONE)
     eval_every: int = _evaluation(1, v.POSITIVE_COUNT, "epochs between validations", metavar="N")

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import itertools
 import os
 import tempfile
 from pathlib import Path
@@ -14,9 +15,10 @@ from cvfinetune.data import read_image
 from cvfinetune.errors import UserError
 from cvfinetune.inference import Evaluation
 from cvfinetune.inference._evaluation import NO_CLASS, percent
-from cvfinetune.training.extensions._plots import draw
+from cvfinetune.training.extensions._plots import Curves, draw
 
 _PAIRS, _MISTAKES, _THUMBNAIL_SIDE = 20, 48, 240
+_THRESHOLDS = (0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
 
 
 def write_report(evaluation: Evaluation, path: str | os.PathLike[str]) -> None:
@@ -37,6 +39,8 @@ def write_report(evaluation: Evaluation, path: str | os.PathLike[str]) -> None:
         notes=evaluation._notes(),
         per_class=evaluation.per_class,
         curves=_curves(evaluation.log),
+        coverage=_coverage(evaluation),
+        thresholds={p: evaluation.answered(p) for p in _THRESHOLDS},
         matrix=_matrix(evaluation),
         pairs=[(*pair, n) for pair, n in confusion.most_common() if pair[0] != pair[1]][:_PAIRS],
         n_mistakes=len(mistakes),
@@ -70,18 +74,36 @@ def _matrix(evaluation: Evaluation) -> dict[str, Any]:
 
 def _curves(log: list[dict[str, Any]]) -> dict[str, str]:
     images = {}
-    with tempfile.TemporaryDirectory() as folder:
-        for name in ("accuracy", "loss"):
-            keys = {"training": f"main/{name}", "validation": f"val/main/{name}"}
-            curves = {
-                split: points
-                for split, key in keys.items()
-                if (points := [(row["epoch"], row[key]) for row in log if key in row])
-            }
-            if curves:
-                draw(path := Path(folder, f"{name}.png"), curves, "epoch", name)
-                images[name] = _address("png", path.read_bytes())
+    for name in ("accuracy", "loss"):
+        keys = {"training": f"main/{name}", "validation": f"val/main/{name}"}
+        curves = {
+            split: points
+            for split, key in keys.items()
+            if (
+                points := [
+                    (row["epoch"], row[key])
+                    for row in log
+                    if key in row and row.get("iteration") != 0
+                ]
+            )
+        }
+        if curves:
+            images[name] = _plot(curves, "epoch", name)
     return images
+
+
+def _coverage(evaluation: Evaluation) -> str:
+    """Accuracy as the photos are taken in, the surest first."""
+    ranked = sorted(evaluation.outcomes, key=lambda outcome: -outcome.probability)
+    hits = itertools.accumulate(outcome.label == outcome.predicted for outcome in ranked)
+    points = [(100 * n / len(ranked), 100 * right / n) for n, right in enumerate(hits, 1)]
+    return _plot({"surest first": points}, "photos answered, %", "accuracy on them, %")
+
+
+def _plot(curves: Curves, x_name: str, y_name: str) -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        draw(path := Path(folder, "plot.png"), curves, x_name, y_name)
+        return _address("png", path.read_bytes())
 
 
 def _thumbnail(path: str) -> str | None:

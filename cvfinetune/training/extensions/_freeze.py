@@ -31,6 +31,11 @@ class Freeze(chainer.training.Extension):
         self._until: dict[str, float] = {}
         self._epoch = -1
 
+    @property
+    def frozen_for_good(self) -> set[str]:
+        """The paths that no epoch trains, once the trainer has initialised this."""
+        return {path for path, until in self._until.items() if until == math.inf}
+
     def initialize(self, trainer: Trainer) -> None:
         link = trainer.updater.get_optimizer("main").target
         self._until = dict.fromkeys(first_matches(link, self._keywords), math.inf)

@@ -7,7 +7,7 @@ import time
 from types import FrameType
 from typing import Any
 
-_SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, n)]
+SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, n)]
 _ECHO_SECONDS = 0.02  # `timeout` signals its child and then the whole group: that is one request
 
 
@@ -21,7 +21,7 @@ class StopRequest:
 
     def listen(self) -> None:
         if threading.current_thread() is threading.main_thread() and not self._previous:
-            self._previous = {number: signal.signal(number, self._receive) for number in _SIGNALS}
+            self._previous = {number: signal.signal(number, self._receive) for number in SIGNALS}
 
     def stop_listening(self) -> None:
         while self._previous:

@@ -8,7 +8,7 @@ import chainer
 from chainer.training import Trainer
 
 from cvfinetune._ranks import world
-from cvfinetune._storage import Archive, RunFolder
+from cvfinetune._storage import Archive, RunFolder, restore
 from cvfinetune.errors import UserError
 from cvfinetune.models._weights import save_weights
 from cvfinetune.optimizer_hooks._ema import averaged_weights
@@ -17,11 +17,15 @@ from cvfinetune.training.extensions._best import Best
 
 
 def save(trainer: Trainer, path: Path, **meta: Any) -> None:
+    with averaged_weights(trainer.updater.get_optimizer("main")):
+        save_as_they_are(trainer, path, **meta)
+
+
+def save_as_they_are(trainer: Trainer, path: Path, **meta: Any) -> None:
     if world().is_first:
-        updater, optimizer = trainer.updater, trainer.updater.get_optimizer("main")
+        updater = trainer.updater
         position = {"epoch": int(updater.epoch), "iteration": int(updater.iteration)}
-        with averaged_weights(optimizer):
-            save_weights(path, optimizer.target, **position, **meta)
+        save_weights(path, updater.get_optimizer("main").target, **position, **meta)
 
 
 class Validation:
@@ -69,6 +73,15 @@ class BestWeights(chainer.training.Extension):
                 return
         if self._best.improved(trainer):
             save(trainer, RunFolder(trainer.out).best)
+
+    def restore(self, trainer: Trainer) -> dict[str, Any] | None:
+        """Put the best weights, if there are any, into the classifier. Returns their record."""
+        path = RunFolder(trainer.out).best
+        best = world().from_first(lambda: Archive.read(path) if path.exists() else None)
+        if best is None:
+            return None
+        restore(trainer.updater.get_optimizer("main").target, best.arrays)
+        return best.meta
 
     def carry_over(self, source: RunFolder, target: RunFolder) -> None:
         """For a run resumed into another folder: its best so far, if that file is still it."""

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from cvfinetune._ranks import world
 from cvfinetune._storage import Archive, RunFolder, write_yaml
 from cvfinetune.errors import UserError
 from cvfinetune.optimizer_hooks import parameter_groups
+from cvfinetune.optimizer_hooks._ema import averaged_weights
 from cvfinetune.optimizer_hooks._optimizer import base_rate
 from cvfinetune.options import Options
 from cvfinetune.training import extensions
@@ -26,7 +27,13 @@ from cvfinetune.training.extensions._plots import LogPlots
 from cvfinetune.training.extensions._scheduler import writers
 from cvfinetune.training.extensions._trackers import SacredReport
 from cvfinetune.training.trainer._plan import Plan
-from cvfinetune.training.trainer._results import BestWeights, EpochWeights, Validation, save
+from cvfinetune.training.trainer._results import (
+    BestWeights,
+    EpochWeights,
+    Validation,
+    save,
+    save_as_they_are,
+)
 
 _logger = logging.getLogger(__name__)
 
@@ -57,6 +64,7 @@ class Trainer(chainer.training.Trainer):
         self.evaluator = evaluator
         self.run_record: dict[str, Any] = {}  # goes into checkpoints
         self.resume_command: str | None = None
+        self.test: Callable[[], dict[str, float]] | None = None  # scores the best weights, once
         self.experiment_name: str | None = None  # for Sacred
         self._sacred: SacredReport | None = None
         self._resumed: tuple[Archive, Path] | None = None
@@ -111,14 +119,24 @@ class Trainer(chainer.training.Trainer):
             with contextlib.suppress(Exception):  # the first error is the one to tell
                 save(self, folder.exception)
             raise
-        rows = self.get_extension("LogReport").log
-        prefix = self.eval_name("")
-        validations = ({k: v for k, v in row.items() if k.startswith(prefix)} for row in rows[::-1])
-        if self.evaluator is not None:
-            self._write_evaluation(next(filter(None, validations), {}))
-        # Last, because it is what marks a run as finished.
-        save(self, folder.final, stopped_early=self.updater.epoch < self.options.total_epochs)
+        self._finish(folder)
         _logger.info("The results are in %s", self.out)
+
+    def _finish(self, folder: RunFolder) -> None:
+        rows, prefix = self.get_extension("LogReport").log, self.eval_name("")
+        with averaged_weights(self.optimizer):
+            if self.test and (best := self.get_extension("BestWeights").restore(self)):
+                rows = [row for row in rows if row["iteration"] <= best["iteration"]] or rows
+                _logger.info("Keeping the weights of epoch %d, the best.", best["epoch"])
+            validations = ({k: v for k, v in r.items() if k.startswith(prefix)} for r in rows[::-1])
+            metrics = next(filter(None, validations), {})
+            if self.test:
+                metrics |= self._shown("Test", self.test())
+            if self.evaluator is not None:
+                self._write_evaluation(metrics)
+            # Last, because it is what marks a run as finished.
+            stopped_early = self.updater.epoch < self.options.total_epochs
+            save_as_they_are(self, folder.final, stopped_early=stopped_early)
 
     def _prepare(self) -> None:
         """All that can fail before the first step. It waits until every extension is added."""
@@ -202,7 +220,9 @@ class Trainer(chainer.training.Trainer):
         if self.evaluator is None:
             raise UserError("--only_eval and --init_eval need an evaluator.")
         with self.reporter.scope({}):
-            metrics = self._validation(self)
+            return self._shown(title, self._validation(self))
+
+    def _shown(self, title: str, metrics: dict[str, float]) -> dict[str, float]:
         if world().is_first:
             show(f"{title}: " + ", ".join(f"{key} {value:.5g}" for key, value in metrics.items()))
         return metrics

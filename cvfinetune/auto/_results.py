@@ -1,0 +1,90 @@
+"""The files of a finished `fit`."""
+
+import json
+import shutil
+from typing import Any
+
+import numpy as np
+
+from cvfinetune._storage import RunFolder, write_text, write_yaml
+from cvfinetune.auto._collection import Collection
+from cvfinetune.auto._scores import log_softmax
+from cvfinetune.auto._search import Candidate, logits_of
+from cvfinetune.data._table import Photo, csv_rows
+from cvfinetune.inference import Evaluation
+from cvfinetune.inference._evaluation import judge, log_of, percent, trials_of
+from cvfinetune.models import Classifier, Model
+from cvfinetune.models._weights import save_weights
+from cvfinetune.report import write_report
+from cvfinetune.report._tables import write_scores
+from cvfinetune.training.extensions._console import show
+
+
+def write_results(
+    folder: RunFolder,
+    model: Model,
+    chosen: Candidate,
+    photos: Collection,
+    is_val: np.ndarray,
+    progress: bool,
+) -> None:
+    """Make `model` the chosen one, calibrated. Then score it, and save it."""
+    chosen.weights.load_into(model, keep_head=True)
+    for param in model.clf_layer.params():  # so that every reader of the weights is calibrated
+        param.array /= chosen.score.temperature
+    validated = [photo for photo, val in zip(photos.photos, is_val, strict=True) if val]
+    with csv_rows(folder.validation, "path", "label") as write:
+        for photo in validated:
+            write(str(photo.path), photo.label)
+    metrics = _metrics("val", validated, chosen.score.logits, photos)
+    log = log_of(chosen.folder) or [{"epoch": 0, "iteration": 0, **metrics}]
+    write_text(folder.log, json.dumps(log, indent=4))
+
+    scored, logits = validated, chosen.score.logits
+    about: dict[str, Any] = {"photos": "the validation split"}
+    if photos.test:
+        scored, logits = photos.test, logits_of(model, [p.path for p in photos.test], progress)
+        about = {"photos": photos.test_name, "unknown": photos.unknown}
+        about["unreadable"] = photos.unreadable
+        metrics |= _metrics("test", scored, logits, photos)
+    about |= {"model": f"{model.model_type} at {model.preprocessing.size} px"}
+    about |= {"weights": str(folder.final), "log": log, "trials": trials_of(folder)}
+    evaluation = _evaluation(scored, logits, photos, **about)
+    write_yaml(folder.evaluation, metrics)
+    write_scores(evaluation, folder.path)
+    write_report(evaluation, folder.path / "report.html")
+    # Last, because it is what marks a run as finished.
+    position = {name: log[-1][name] for name in ("epoch", "iteration")}
+    save_weights(folder.final, Classifier(model), temperature=chosen.score.temperature, **position)
+    scores = ", ".join(f"{name} {percent(value)}" for name, value in evaluation._headline().items())
+    show("\n".join([*evaluation._notes(), f"{'Test' if photos.test else 'Validation'}: {scores}"]))
+
+
+def remove_trial_weights(folder: RunFolder) -> None:
+    """A finished run needs only their logs and plots."""
+    for trial in folder.trial_folders():
+        shutil.rmtree(trial.checkpoints, ignore_errors=True)
+        for path in trial.path.glob("clf_*.npz"):
+            path.unlink()
+
+
+def _evaluation(
+    scored: list[Photo], logits: np.ndarray, among: Collection, **about: Any
+) -> Evaluation:
+    names = dict(enumerate(among.class_names))
+    rows = {name: row for row, name in names.items()}
+    pairs = zip(scored, logits, strict=True)
+    outcomes = [judge(str(photo.path), rows[photo.label], row, names) for photo, row in pairs]
+    about = dict.fromkeys(("model", "weights", "photos"), "") | about
+    return Evaluation(class_names=among.class_names, outcomes=outcomes, **about)
+
+
+def _metrics(
+    split: str, scored: list[Photo], logits: np.ndarray, photos: Collection
+) -> dict[str, float]:
+    evaluation = _evaluation(scored, logits, photos)
+    names = ("accuracy", "balanced_accuracy", "top5_accuracy", "calibration_error")
+    metrics = {name: getattr(evaluation, name) for name in names}
+    rows = np.searchsorted(photos.class_names, [photo.label for photo in scored])
+    metrics["loss"] = -float(log_softmax(logits)[np.arange(len(rows)), rows].mean())
+    return {f"{split}/main/{name}": value for name, value in metrics.items() if value is not None}

@@ -1,0 +1,46 @@
+"""Features in place of images."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from chainer.dataset import DatasetMixin
+
+from cvfinetune.data import ImageDataset
+from cvfinetune.features._features import Features, View
+
+
+class CachedDataset(DatasetMixin):
+    """The examples of `images`, each with its features in float32. Draws from `np.random`.
+
+    Args:
+        n_views: An example is one of so many views of its image.
+        token_share: For a transformer: the share of the patch tokens that an example keeps.
+    """
+
+    def __init__(
+        self, images: ImageDataset, features: Features, n_views: int = 1, token_share: float = 1.0
+    ) -> None:
+        self.images, self.features = images, features
+        self.n_views, self.token_share = n_views, token_share
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def views(self) -> Iterator[View]:
+        """All that it may ask for."""
+        for path in map(self.images.annotations.image_path, self.images.uuids):
+            yield from (View(path, number) for number in range(self.n_views))
+
+    def get_example(self, i: int) -> tuple[np.ndarray, np.int32]:
+        uuid = self.images.uuids[i]
+        view = View(self.images.annotations.image_path(uuid), np.random.randint(self.n_views))
+        x = thinned(self.features[view], self.token_share)
+        return x.astype(np.float32), np.int32(self.images.label(uuid))
+
+
+def thinned(tokens: np.ndarray, share: float) -> np.ndarray:
+    """The class token, and a random share of the others, which carry their positions in them."""
+    if share == 1:
+        return tokens
+    kept = np.random.permutation(len(tokens) - 1)[: max(round(share * (len(tokens) - 1)), 1)]
+    return tokens[np.r_[0, 1 + kept]]

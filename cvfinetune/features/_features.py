@@ -1,0 +1,157 @@
+"""The outputs of a model's lower stages, from the cache or else computed and put there."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+from tqdm import tqdm
+
+from cvfinetune import kernels
+from cvfinetune._seeding import Stream, globals_restored, seed_globals
+from cvfinetune._storage import state_of
+from cvfinetune.data import Augmentation, read_image
+from cvfinetune.features._cache import FeatureCache, content_digest
+from cvfinetune.kernels._precision import arithmetic
+from cvfinetune.models import Model
+from cvfinetune.models._base import infer
+
+_VERSION = 1  # raise it when the same key would come to mean other numbers
+_CPU_BATCH, _GPU_BATCH = 8, 32
+
+
+class View(NamedTuple):
+    """An image file as the preprocessing frames it, or from number 1 on, augmented."""
+
+    path: str | Path
+    number: int = 0
+
+
+class Features:
+    """The output of one stage, as in validation. The stages up to it must not change meanwhile.
+
+    Args:
+        also: Lower stages, whose outputs `fill` and `stack` put into the cache on the way.
+        augment: Draws the views after an image's first, from its content and their number.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        stage: str,
+        *,
+        also: Iterable[str] = (),
+        augment: Augmentation | None = None,
+        cache: FeatureCache | None = None,
+        progress: bool = False,
+    ) -> None:
+        self.model, self.stage = model, stage
+        self.cache = cache or FeatureCache()
+        self.batch_size = _CPU_BATCH if model.xp is np else _GPU_BATCH
+        self._augment, self._progress = augment, progress
+        self._keys = _stage_keys(model, {stage, *also})
+
+    def __getitem__(self, view: View) -> np.ndarray:
+        """Maps and tokens are float16 where that holds them, and vectors float32."""
+        stored = self.cache.read(self._key(self.stage, view))
+        return self._computed([view])[0] if stored is None else stored
+
+    def missing(self, views: Iterable[View]) -> list[View]:
+        """Those that would have to be computed."""
+        return [view for view in views if not self._is_stored(view)]
+
+    def fill(self, views: Iterable[View]) -> None:
+        """Compute what the cache lacks."""
+        self._compute_all(self.missing(views), lambda view, output: None)
+
+    def stack(self, paths: Sequence[str | Path]) -> np.ndarray:
+        """One row for each image, for a stage whose output is small enough for that."""
+        views, fresh = [View(path) for path in paths], dict[View, np.ndarray]()
+        self._compute_all(self.missing(views), fresh.__setitem__)
+        return np.stack([fresh.pop(view) if view in fresh else self[view] for view in views])
+
+    def bytes_each(self) -> int:
+        """What one view of this stage takes in the cache."""
+        size = self.model.preprocessing.size
+        blank = np.zeros((1, 3, size, size), np.float32)
+        return _compact(infer(self.model, blank, self.stage)[0]).nbytes + 256
+
+    def compute(self, views: Sequence[View]) -> dict[str, np.ndarray]:
+        """One batch's outputs by stage, without the cache."""
+        with ThreadPoolExecutor(min(kernels.available_threads(), 8)) as threads:
+            images = list(threads.map(self._read, views))
+        size = self.model.preprocessing.size
+        # Kernels round by the batch's shape, and the bits must not depend on what was missing.
+        x = np.zeros((self.batch_size, 3, size, size), np.float32)
+        for n, (view, image) in enumerate(zip(views, images, strict=True)):
+            x[n] = self._framed(view, image)
+        outputs, start = {}, None
+        for stage in self._keys:
+            x = infer(self.model, x, stage, start)
+            outputs[stage], start = x[: len(views)], self.model.stage_after(stage)
+        return outputs
+
+    def _compute_all(self, views: list[View], take: Callable[[View, np.ndarray], None]) -> None:
+        hidden = None if self._progress and views else True  # None: unless it is a terminal
+        with (
+            kernels.fixed_weights(),
+            tqdm(None, "features", len(views), leave=False, unit="photo", disable=hidden) as bar,
+        ):
+            for start in range(0, len(views), self.batch_size):
+                batch = views[start : start + self.batch_size]
+                for view, output in zip(batch, self._computed(batch), strict=True):
+                    take(view, output)
+                bar.update(len(batch))
+
+    def _computed(self, views: Sequence[View]) -> list[np.ndarray]:
+        outputs = {stage: list(map(_compact, x)) for stage, x in self.compute(views).items()}
+        for stage, arrays in outputs.items():
+            for view, array in zip(views, arrays, strict=True):
+                self.cache.write(self._key(stage, view), array)
+        return outputs[self.stage]
+
+    def _read(self, view: View) -> Image.Image:
+        prepare, augment = self.model.preprocessing, self._augment
+        min_side = augment.min_side(prepare) if augment and view.number else prepare.min_side
+        return read_image(view.path, min_side)
+
+    def _framed(self, view: View, image: Image.Image) -> np.ndarray:
+        prepare = self.model.preprocessing
+        if self._augment is None or not view.number:
+            return prepare(image)
+        with globals_restored():
+            seed_globals(int(content_digest(view.path)[:15], 16), Stream.VIEW, view.number)
+            return prepare.normalize(self._augment(image, prepare))
+
+    def _is_stored(self, view: View) -> bool:
+        return all(self.cache.has(self._key(stage, view)) for stage in self._keys)
+
+    def _key(self, stage: str, view: View) -> str:
+        drawn = f"{view.number} {self._augment!r}" if view.number and self._augment else ""
+        return f"{self._keys[stage]} {content_digest(view.path)} {drawn}"
+
+
+def _stage_keys(model: Model, wanted: set[str]) -> dict[str, str]:
+    """Lowest first. Each covers the input and every weight up to its stage, and none above."""
+    for name in wanted:
+        model.stage_index(name)
+    described = {k: v for k, v in model.description().items() if k != "class_names"}
+    meaning = json.dumps([_VERSION, described, arithmetic().precision], sort_keys=True)
+    digest, state, keys = hashlib.sha256(meaning.encode()), state_of(model), {}
+    for stage in model.stages():
+        digest.update(stage.name.encode())
+        inside = tuple(f"{link}/" for link in stage.links)
+        for path in sorted(path for path in state if f"{path}/".startswith(inside)):
+            digest.update(f"{path} {state[path].shape}".encode() + state[path].tobytes())
+        if stage.name in wanted:
+            keys[stage.name] = digest.hexdigest()
+    return keys
+
+
+def _compact(output: np.ndarray) -> np.ndarray:
+    fits = output.ndim > 1 and np.abs(output).max() <= np.finfo(np.float16).max
+    return output.astype(np.float16 if fits else np.float32)
