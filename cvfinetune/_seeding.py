@@ -17,7 +17,6 @@ class Stream(enum.IntEnum):
     STEP = 3
     MIXING = 4
     VIEW = 5
-    HOLDOUT = 6
 
 
 def generator(seed: int, stream: Stream, *position: int) -> np.random.Generator:

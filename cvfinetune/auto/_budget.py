@@ -14,9 +14,8 @@ from cvfinetune._seeding import globals_restored
 from cvfinetune.auto._collection import Collection
 from cvfinetune.auto._plan import Plan, Trial, ladder
 from cvfinetune.errors import UserError
-from cvfinetune.features import Features
+from cvfinetune.features import Features, View
 from cvfinetune.features._dataset import thinned
-from cvfinetune.features._features import View
 from cvfinetune.models import CrossEntropy, Model
 from cvfinetune.models._vit import VisionTransformer
 
@@ -93,8 +92,8 @@ class Budget:
         return photos * pace.photo + training + heads
 
     def _trial_seconds(self, pace: _Pace, trial: Trial, first: Trial) -> float:
-        refills = trial.cached and trial.frozen != first.frozen
-        features = refills * len(self._photos.photos) * pace.photo * (1 - self._share(trial))
+        has_lower = trial.cached and trial.frozen == first.frozen
+        features = len(self._photos.photos) * pace.photo * (self._share(trial) if has_lower else 1)
         epochs = trial.epochs * self._epoch_seconds(pace, trial, first)
         return _TRIAL_UNITS * self._unit + features + epochs
 

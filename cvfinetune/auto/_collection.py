@@ -56,7 +56,6 @@ class Collection:
             )
         self.photos = trained + validated
         self.labels = np.array([rows[photo.label] for photo in self.photos])
-        self.digests = [content_digest(photo.path) for photo in self.photos]
         self.given_val = [False] * len(trained) + [True] * len(validated) if val else None
 
         self.test_name = test.name if test else ""
@@ -74,7 +73,11 @@ class Collection:
 
     def fingerprint(self) -> str:
         """Of content, labels and groups, so the photos may move."""
-        rows = [self.digests, [photo[1:] for photo in self.photos], self.given_val]
+        rows = [
+            list(map(content_digest, self.paths)),
+            [photo[1:] for photo in self.photos],
+            self.given_val,
+        ]
         return hashlib.sha256(json.dumps(rows).encode()).hexdigest()[:16]
 
     def annotations(self, is_val: Sequence[bool]) -> Annotations:

@@ -22,9 +22,9 @@ from cvfinetune.auto._request import Request
 from cvfinetune.auto._results import remove_trial_weights, write_results
 from cvfinetune.auto._search import Search
 from cvfinetune.data import DataConfig
-from cvfinetune.data._holdout import hold_out
 from cvfinetune.errors import UserError
 from cvfinetune.features import Features
+from cvfinetune.features._holdout import hold_out
 from cvfinetune.finetuner import _input, _machine
 from cvfinetune.finetuner._initial_weights import find_weights
 from cvfinetune.finetuner._start import claimed_output, resume_command
@@ -186,7 +186,7 @@ class _Job:
             return json.loads(read_text(kept))
         seed = self._options.seed or 0
         try:
-            holdout = hold_out(photos.photos, photos.digests, features, self._fraction, seed)
+            holdout = hold_out(photos.photos, features, self._fraction, seed)
         except UserError:
             folder.recipe.unlink()  # there is nothing to resume, and the folder is free again
             raise

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
+import chainer
 import numpy as np
 
 from cvfinetune.auto._scores import log_softmax, photo_weights, temperature
@@ -21,6 +22,11 @@ class Head(NamedTuple):
 
     def __call__(self, features: np.ndarray) -> np.ndarray:
         return features @ self.W.T + self.b
+
+    @classmethod
+    def of(cls, model: Model) -> "Head":
+        host, layer = chainer.backend.CpuDevice(), model.clf_layer
+        return cls(host.send(layer.W.array).copy(), host.send(layer.b.array).copy())
 
     def cooled(self, divisor: float) -> "Head":
         return Head(self.W / divisor, self.b / divisor)
@@ -42,7 +48,6 @@ class Regularisation(NamedTuple):
     penalty: float
 
 
-# The first is kept unless validation clearly prefers another.
 REGULARISATIONS = [
     Regularisation(*pair) for pair in [(0.7, 30), (0.3, 30), (0.1, 30), (0.7, 3), (0.7, 300)]
 ]
@@ -91,7 +96,10 @@ class Heads:
         """Linear discriminant analysis, as sure as training with smoothed labels would make it."""
         whiten = self._whitening(shrinkage)
         means = self._means @ whiten.T
-        w, b = means @ whiten, -(means**2).sum(1) / 2
+        w, b = (
+            means @ whiten,
+            np.log(np.bincount(self._labels, self._weights)) - (means**2).sum(1) / 2,
+        )
         w, b = w - w.mean(0), b - b.mean()
         divisor = temperature(Head(w, b)(self._features), self._labels, smoothing)
         return self._uncentred(w, b).cooled(divisor)

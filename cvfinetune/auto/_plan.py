@@ -9,7 +9,7 @@ from cvfinetune.finetuner._caching import has_tokens
 from cvfinetune.models import Model
 
 _DEPTHS = (0.25, 0.5, 1.0)  # of the stages that have weights; the lowest always stays frozen
-_FEWEST_UPDATES, _EPOCHS = 240, (3, 8)
+_FEWEST_UPDATES, _EPOCHS = 300, (4, 8)
 
 
 @dataclass(frozen=True)
@@ -64,9 +64,9 @@ def ladder(model: Model, n_train: float, n_photos: int) -> list[Trial]:
                 stages[first].name,
                 min(max(epochs, _EPOCHS[0]), _EPOCHS[1]),
                 batch_size,
-                rate=2.5e-4 if tokens else 5e-4,
+                rate=3e-4 if tokens else 5e-4,
                 head_rate=1e-3,
-                token_share=0.4 if tokens and cached else 1.0,
+                token_share=0.3 if tokens and cached else 1.0,
                 cached=cached,
             )
         )

@@ -9,11 +9,13 @@ import numpy as np
 from cvfinetune._storage import RunFolder, write_text, write_yaml
 from cvfinetune.auto._collection import Collection
 from cvfinetune.auto._scores import log_softmax
-from cvfinetune.auto._search import Candidate, logits_of
+from cvfinetune.auto._search import Candidate
 from cvfinetune.data._table import Photo, csv_rows
+from cvfinetune.features import Features
 from cvfinetune.inference import Evaluation
 from cvfinetune.inference._evaluation import judge, log_of, percent, trials_of
 from cvfinetune.models import Classifier, Model
+from cvfinetune.models._base import infer
 from cvfinetune.models._weights import save_weights
 from cvfinetune.report import write_report
 from cvfinetune.report._tables import write_scores
@@ -43,7 +45,11 @@ def write_results(
     scored, logits = validated, chosen.score.logits
     about: dict[str, Any] = {"photos": "the validation split"}
     if photos.test:
-        scored, logits = photos.test, logits_of(model, [p.path for p in photos.test], progress)
+        *_, below, head = model.stages()
+        features = Features(model, below.name, progress=progress).stack(
+            [p.path for p in photos.test]
+        )
+        scored, logits = photos.test, infer(model, features, start=head.name)
         about = {"photos": photos.test_name, "unknown": photos.unknown}
         about["unreadable"] = photos.unreadable
         metrics |= _metrics("test", scored, logits, photos)

@@ -57,8 +57,8 @@ class Score:
     def summary(self) -> dict[str, float]:
         plain, balanced = (photo_weights(self.labels, balanced) for balanced in (False, True))
         return {
-            "accuracy": round(float(plain @ ~self.mistakes), 12),
-            "balanced_accuracy": round(float(balanced @ ~self.mistakes), 12),
+            "accuracy": float(np.mean(~self.mistakes)),
+            "balanced_accuracy": min(float(balanced @ ~self.mistakes), 1.0),
             "loss": float((balanced if self.balanced else plain) @ self.losses),
         }
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from tqdm import tqdm
 
 from cvfinetune import kernels
 from cvfinetune._storage import RunFolder
@@ -14,8 +15,7 @@ from cvfinetune.auto._head import REGULARISATIONS, Head, Heads
 from cvfinetune.auto._plan import Trial
 from cvfinetune.auto._scores import Score
 from cvfinetune.auto._trial import LABEL_SMOOTHING, TrialRun, weights_of
-from cvfinetune.features import Features
-from cvfinetune.features._features import View
+from cvfinetune.features import Features, View
 from cvfinetune.models import Model
 from cvfinetune.models._base import infer
 from cvfinetune.models._weights import Weights
@@ -23,7 +23,7 @@ from cvfinetune.options import Options
 from cvfinetune.training.extensions._console import show
 
 _FEWEST_MISTAKES = 15  # with fewer left, validation could not show that a deeper trial pays
-_START_SHRINKAGE = 0.3
+_SHRINKAGE = 0.3
 
 
 @dataclass
@@ -54,66 +54,77 @@ class Search:
     best: Candidate = dataclasses.field(init=False)
 
     def candidates(self, features: np.ndarray, trials: list[Trial]) -> Iterator[Candidate]:
-        train, labels = ~self.is_val, self.photos.labels
-        heads = Heads(self.model, features[train], labels[train], self.photos.is_unequal)
-        self.best = self._head(heads, features[self.is_val])
+        """`features` are what the head reads of each photo."""
+        heads = self._heads(features)
+        fitted = [(heads.logistic(each), each._asdict()) for each in REGULARISATIONS]
+        self.best = self._with_best_head("head", "the head", fitted, features)
         yield self.best
-        if trials:
-            # Training from this head ends better than from the logistic one.
-            heads.discriminant(_START_SHRINKAGE, LABEL_SMOOTHING).put_into(self.model)
+        if trials:  # training from this head ends better than from a logistic one
+            heads.discriminant(_SHRINKAGE, LABEL_SMOOTHING).put_into(self.model)
+        del heads
         for trial in trials:
             if trial is not trials[0] and self.best.score.mistakes.sum() < _FEWEST_MISTAKES:
                 show("Too few mistakes are left to show whether a deeper trial would pay.")
                 return
-            before, candidate = self.best.score, self._trained(trial)
+            before, candidate = self.best.score, self._trained(trial, features)
             if candidate.score.beats(before):
                 self.best = candidate
             yield candidate
             if self.best is not candidate or candidate.score.clear_gain(before) <= 0:
                 return
 
-    def _head(self, heads: Heads, val_features: np.ndarray) -> Candidate:
-        fitted: list[Head] = [heads.logistic(each) for each in REGULARISATIONS]
-        scores = [self._score(head(val_features)) for head in fitted]
-        n = int(np.argmax([score.clear_gain(scores[0]) for score in scores]))
-        fitted[n].put_into(self.model)
-        settings = REGULARISATIONS[n]._asdict()
-        return Candidate("head", "the head", settings, scores[n], weights_of(self.model))
-
-    def _trained(self, trial: Trial) -> Candidate:
-        model, photos = self.model, self.photos
+    def _trained(self, trial: Trial, features: np.ndarray) -> Candidate:
+        """Also brings `features` up to date."""
         trained, updates = f"{trial.first_trained} and above", trial.updates(sum(~self.is_val))
         show(f"Training {trained} for {updates:,} steps.")
         folder = RunFolder(RunFolder(self.options.output).trials / trial.name)
         if not folder.final.exists():
-            annotations = photos.annotations(self.is_val.tolist())
-            more: dict[str, Any] = {"balanced": photos.is_unequal}
-            more["resume_command"] = self.resume_command
-            TrialRun(self.options, trial, model, annotations, folder, **more).run()
-        weights = Weights.read(folder.final)
-        weights.load_into(model, keep_head=True)
-        settings = dataclasses.asdict(trial) | {"steps": updates}
-        score = self._score(self._validation_logits(trial))
-        return Candidate(trial.name, trained, settings, score, weights, folder)
+            annotations = self.photos.annotations(self.is_val.tolist())
+            about = self.photos.is_unequal, self.resume_command
+            TrialRun(self.options, trial, self.model, annotations, folder, *about).run()
+        Weights.read(folder.final).load_into(self.model, keep_head=True)
 
-    def _validation_logits(self, trial: Trial) -> np.ndarray:
-        paths = [path for path, val in zip(self.photos.paths, self.is_val, strict=True) if val]
+        # The trained head has seen only thinned tokens, and features that kept changing.
+        self._recompute(features, trial)
+        own, settings = Head.of(self.model), dataclasses.asdict(trial) | {"steps": updates}
+        refitted = self._heads(features).discriminant(_SHRINKAGE, LABEL_SMOOTHING)
+        fitted = [
+            (refitted, settings | {"head": "refitted"}),
+            (own, settings | {"head": "trained"}),
+        ]
+        candidate = self._with_best_head(trial.name, trained, fitted, features)
+        own.put_into(self.model)  # a deeper trial goes on from here
+        return dataclasses.replace(candidate, folder=folder)
+
+    def _recompute(self, features: np.ndarray, trial: Trial) -> None:
+        model, paths, progress = self.model, self.photos.paths, not self.options.no_progress
+        below_head = model.stages()[-2].name
         if not trial.cached:
-            return logits_of(self.model, paths, progress=not self.options.no_progress)
-        features, logits = Features(self.model, trial.frozen), []
+            features[...] = Features(model, below_head, progress=progress).stack(paths)
+            return
+        lower, starts = Features(model, trial.frozen), range(0, len(paths), trial.batch_size)
+        lower.fill(map(View, paths))
         with kernels.fixed_weights():
-            for start in range(0, len(paths), trial.batch_size):
-                x = np.stack([features[View(p)] for p in paths[start : start + trial.batch_size]])
-                logits.append(infer(self.model, x.astype(np.float32), start=trial.first_trained))
-        return np.concatenate(logits)
+            for start in tqdm(starts, "features", leave=False, disable=None if progress else True):
+                rows = slice(start, start + trial.batch_size)
+                x = np.stack([lower[View(path)] for path in paths[rows]], dtype=np.float32)
+                features[rows] = infer(model, x, below_head, trial.first_trained)
 
-    def _score(self, logits: np.ndarray) -> Score:
-        return Score.of(logits, self.photos.labels[self.is_val], self.photos.is_unequal)
+    def _heads(self, features: np.ndarray) -> Heads:
+        train, photos = ~self.is_val, self.photos
+        return Heads(self.model, features[train], photos.labels[train], photos.is_unequal)
 
-
-def logits_of(model: Model, paths: list[Any], progress: bool) -> np.ndarray:
-    """Through the cache, which holds what the head reads."""
-    *_, below, head = model.stages()
-    return infer(
-        model, Features(model, below.name, progress=progress).stack(paths), start=head.name
-    )
+    def _with_best_head(
+        self,
+        name: str,
+        trained: str,
+        fitted: list[tuple[Head, dict[str, Any]]],
+        features: np.ndarray,
+    ) -> Candidate:
+        """The first head, unless validation clearly prefers another."""
+        x, labels = features[self.is_val], self.photos.labels[self.is_val]
+        scores = [Score.of(head(x), labels, self.photos.is_unequal) for head, _ in fitted]
+        n = int(np.argmax([score.clear_gain(scores[0]) for score in scores]))
+        head, settings = fitted[n]
+        head.put_into(self.model)
+        return Candidate(name, trained, settings, scores[n], weights_of(self.model))

@@ -33,7 +33,6 @@ class TrialRun(Finetuner):
         start: Model,
         annotations: Annotations,
         folder: RunFolder,
-        *,
         balanced: bool,
         resume_command: str,
     ) -> None:

@@ -2,6 +2,6 @@
 
 from cvfinetune.features._cache import FeatureCache
 from cvfinetune.features._dataset import CachedDataset
-from cvfinetune.features._features import Features
+from cvfinetune.features._features import Features, View
 
-__all__ = ["CachedDataset", "FeatureCache", "Features"]
+__all__ = ["CachedDataset", "FeatureCache", "Features", "View"]

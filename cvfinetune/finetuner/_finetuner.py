@@ -3,7 +3,7 @@
 import argparse
 import contextlib
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import chainer
@@ -36,7 +36,6 @@ from cvfinetune.options import Options
 from cvfinetune.options._combinations import JITTERS
 from cvfinetune.options._own import own_flags
 from cvfinetune.training import Evaluator, Trainer
-from cvfinetune.training.extensions._snapshot import Interrupted
 
 _logger = logging.getLogger(__name__)
 _Kwargs = dict[str, Any] | None
@@ -199,7 +198,7 @@ class Finetuner:
     def _assemble(self) -> None:
         self.data_config = self._read_config()
         self.annotations = self._all_images = self._ranks.first_on_each_machine(self._read_data)
-        self._held_out = self._ranks.from_first(self._hold_out)
+        self._held_out = self._hold_out()
         if self._held_out:
             self._use_split(self.annotations.validating_on(self._held_out.uuids))
         if self._start.checkpoint:
@@ -243,7 +242,8 @@ class Finetuner:
         if weights := self._find_weights(chainer.Chain(model=model)):
             weights.load_into(model, keep_head=False, strict=False)
         _input.apply_options(self.options, model, crop=self._crops_centre, reduced_decode=True)
-        return HeldOut.drawn(self.annotations, model.to_device(self.device), self.options)
+        model.to_device(self.device)
+        return self._ranks.from_first(lambda: HeldOut.drawn(self.annotations, model, self.options))
 
     def _test(self) -> dict[str, float]:
         """Score the test images, for which the held-out ones have stood in."""
@@ -398,26 +398,5 @@ class Finetuner:
         vars(self.opts).update({k: value for k, value in values.items() if k not in own})
         self.options = Options.of(self.opts)
 
-    @contextlib.contextmanager
-    def _computing(self) -> Iterator[None]:
-        options = self.options
-        try:
-            with (
-                chainer.using_device(self.device),
-                chainer.using_config("debug", options.debug or chainer.is_debug()),
-                kernels.using_backend(options.backend, required=False),
-                kernels.using_precision(
-                    options.precision, self.device.xp, deterministic=options.deterministic
-                ),
-            ):
-                yield
-        except BaseException as error:
-            if not isinstance(error, Interrupted):
-                self._ranks.abort_at_exit()
-            if isinstance(error, MemoryError):  # CuPy's is one too
-                raise UserError(
-                    f"Out of memory with --batch_size {options.batch_size} ({error}). Lower it, "
-                    "and keep the images per update with --update_size. The last checkpoint "
-                    "stays: go on with --resume --resume_options given."
-                ) from error
-            raise
+    def _computing(self) -> contextlib.AbstractContextManager[None]:
+        return _machine.computing(self.options, self.device, self._ranks)

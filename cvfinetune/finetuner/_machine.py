@@ -1,5 +1,6 @@
 """The device, the ranks and the threads that a run uses."""
 
+import contextlib
 import os
 import platform
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from cvfinetune import kernels
 from cvfinetune._ranks import Ranks, join, launched_size, world
 from cvfinetune.errors import UserError, first_few
 from cvfinetune.options import Options
+from cvfinetune.training.extensions._snapshot import Interrupted
 
 
 def join_ranks(options: Options, mpi: bool, comm: Any) -> Ranks:
@@ -98,6 +100,31 @@ def _gpu_count() -> int:
             f"Install cvfinetune's cuda12 or cuda13 extra, which brings them. {otherwise}"
         )
     return count
+
+
+@contextlib.contextmanager
+def computing(options: Options, device: chainer.backend.Device, ranks: Ranks) -> Iterator[None]:
+    """The device, back end and precision of a run, and what a failure inside it does."""
+    try:
+        with (
+            chainer.using_device(device),
+            chainer.using_config("debug", options.debug or chainer.is_debug()),
+            kernels.using_backend(options.backend, required=False),
+            kernels.using_precision(
+                options.precision, device.xp, deterministic=options.deterministic
+            ),
+        ):
+            yield
+    except BaseException as error:
+        if not isinstance(error, Interrupted):
+            ranks.abort_at_exit()
+        if isinstance(error, MemoryError):  # CuPy's is one too
+            raise UserError(
+                f"Out of memory with --batch_size {options.batch_size} ({error}). Lower it, "
+                "and keep the images per update with --update_size. The last checkpoint "
+                "stays: go on with --resume --resume_options given."
+            ) from error
+        raise
 
 
 def versions(device: chainer.backend.Device) -> dict[str, str]:

@@ -3,11 +3,10 @@
 from pathlib import Path
 
 from cvfinetune.data import Annotations
-from cvfinetune.data._holdout import Holdout, hold_out
 from cvfinetune.data._photos import listed_photos
 from cvfinetune.data._table import Photo
 from cvfinetune.features import Features
-from cvfinetune.features._cache import content_digest
+from cvfinetune.features._holdout import Holdout, hold_out
 from cvfinetune.models import Model
 from cvfinetune.options import Options
 
@@ -24,11 +23,10 @@ class HeldOut:
     def drawn(cls, whole: Annotations, model: Model, options: Options) -> "HeldOut":
         """The model's features tell which images are alike."""
         photos = _photos(whole)
-        paths = [photo.path for photo in photos]
         features = Features(model, model.stages()[-2].name, progress=not options.no_progress)
-        digests, vectors = list(map(content_digest, paths)), features.stack(paths)
+        vectors = features.stack([photo.path for photo in photos])
         fraction, seed = options.val_fraction or 0, options.seed or 0
-        return cls(whole, hold_out(photos, digests, vectors, fraction, seed))
+        return cls(whole, hold_out(photos, vectors, fraction, seed))
 
     @classmethod
     def saved(cls, whole: Annotations, uuids: list[str]) -> "HeldOut":

@@ -2,22 +2,21 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
+from hashlib import sha256
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from cvfinetune._seeding import Stream, generator
 from cvfinetune.data._table import Photo, csv_rows
 from cvfinetune.errors import UserError, first_few
+from cvfinetune.features._cache import content_digest
+from cvfinetune.features._likeness import similar_pairs
 
 logger = logging.getLogger(__name__)
 
-# Cosines of centred features. docs/fit.md has the measurements behind them.
-_ALIKE, _SAME_SCENE = 0.85, 0.98
-_NEIGHBOURS = 8
-_SIMILARITIES_AT_ONCE = 2**21
+_SAME_SCENE = 0.98  # a cosine
 
 
 class Holdout(NamedTuple):
@@ -32,16 +31,11 @@ class Holdout(NamedTuple):
                 write(str(photo.path.absolute()), photo.label, "val" if is_held else "train", group)
 
 
-def hold_out(
-    photos: Sequence[Photo],
-    digests: Sequence[str],
-    features: np.ndarray,
-    fraction: float,
-    seed: int,
-) -> Holdout:
+def hold_out(photos: Sequence[Photo], features: np.ndarray, fraction: float, seed: int) -> Holdout:
     """Hold out about that share of each class, in whole groups, and never all of a class."""
-    labels = [photo.label for photo in photos]
-    links = sorted(_similar_pairs(features), reverse=True)
+    labels, paths = [photo.label for photo in photos], [photo.path for photo in photos]
+    digests = list(map(content_digest, paths))
+    links = similar_pairs(paths, features)
     for surely_one in (_SAME_SCENE, np.inf):
         groups = _Groups(labels)
         groups.join_equal(digests)
@@ -52,7 +46,11 @@ def hold_out(
             for similarity, a, b in links
             if not groups.join(a, b, unless_whole_class=similarity < surely_one)
         }
-        held = _choose(groups, fraction, seed)
+        # By content, so that a few photos more or less change little of the split.
+        order = sorted(
+            groups.members, key=lambda n: sha256(f"{seed} {digests[n]}".encode()).digest()
+        )
+        held = _choose(groups, order, fraction)
         if len({labels[n] for n in range(len(labels)) if groups.of(n) in held}) > 1:
             break
     if not held:
@@ -67,18 +65,6 @@ def hold_out(
     )
     _announce(holdout, labels, parted)
     return holdout
-
-
-def _similar_pairs(features: np.ndarray) -> Iterator[tuple[float, int, int]]:
-    """Each photo with its closest earlier ones. That connects a burst of any length."""
-    units = features - features.mean(0)
-    units /= np.maximum(np.linalg.norm(units, axis=1, keepdims=True), 1e-12)
-    step = max(_SIMILARITIES_AT_ONCE // len(units), 1)
-    for start in range(0, len(units), step):
-        for a, row in enumerate(units[start : start + step] @ units[: start + step].T, start):
-            close = np.flatnonzero(row[:a] >= _ALIKE)
-            for b in close[np.argsort(row[close])[-_NEIGHBOURS:]]:
-                yield float(row[b]), a, int(b)
 
 
 class _Groups:
@@ -114,9 +100,8 @@ class _Groups:
                 self.join(firsts.setdefault(value, n), n)
 
 
-def _choose(groups: _Groups, fraction: float, seed: int) -> set[int]:
-    """In a drawn order, every group that brings the classes closer to their share."""
-    order = generator(seed, Stream.HOLDOUT).permutation(list(groups.members)).tolist()
+def _choose(groups: _Groups, order: list[int], fraction: float) -> set[int]:
+    """In this order, every group that brings the classes closer to their share."""
     totals, taken, held = groups.totals, Counter[str](), set[int]()
 
     def miss(label: str, count: int) -> float:

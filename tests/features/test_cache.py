@@ -1,0 +1,117 @@
+import dataclasses
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from cvfinetune.cli import main
+from cvfinetune.errors import UserError
+from cvfinetune.features import FeatureCache, Features, View
+from cvfinetune.inference import Predictor
+from cvfinetune.models import ModelFactory
+from cvfinetune.models._vit import VisionTransformer
+from cvfinetune.preprocessing import Preprocessing
+
+
+@pytest.fixture
+def paths(data_yml, tmp_path):
+    return sorted(shutil.copytree(data_yml.parent / "train", tmp_path / "photos").glob("*/*"))
+
+
+@pytest.fixture
+def model():
+    return ModelFactory.new("tiny.Net", n_classes=3)
+
+
+def missing(features, paths):
+    return [view.path for view in features.missing(map(View, paths))]
+
+
+def test_features_are_those_of_validation(model, paths):
+    for stage, tolerance in (("pool", 1e-5), ("low", 1e-3)):
+        expected = Predictor(model).embed(paths, stage)
+        for _ in ("cold", "warm"):
+            found = Features(model, stage).stack(paths)
+            np.testing.assert_allclose(found, expected, tolerance, tolerance)
+
+
+def test_the_key_is_content_weights_stage_and_preprocessing(model, paths, tmp_path):
+    Features(model, "low").stack(paths[:-2])
+    moved = [path.rename(tmp_path / f"{n}.png") for n, path in enumerate(paths)]
+    Image.open(moved[0]).rotate(90).save(moved[0])
+    model.conv2.W.array += 1  # above the stage
+    assert missing(Features(model, "low"), moved) == [moved[0], *moved[-2:]]
+    assert missing(Features(model, "high"), moved) == moved
+
+    model.bn1.avg_mean += 1
+    assert missing(Features(model, "low"), moved) == moved
+    Features(model, "low").stack(moved)
+    model.preprocessing = dataclasses.replace(model.preprocessing, framing="pad")
+    assert missing(Features(model, "low"), moved) == moved
+
+
+def test_one_pass_stores_lower_stages_too(model, paths):
+    Features(model, "pool", also=["low"]).stack(paths)
+    assert missing(Features(model, "low"), paths) == []
+
+
+@pytest.mark.parametrize("kind", ["transformer", "resnet"])
+def test_the_bits_do_not_depend_on_the_batch(kind, paths, tmp_path):
+    if kind == "resnet":
+        model = ModelFactory.new("cvmodelz.ResNet18", n_classes=3, input_size=64)
+    else:
+        model = VisionTransformer(3, width=384, depth=1, heads=6, hidden=1536, patch=14, grid=4)
+        model.preprocessing = Preprocessing(224)
+    stage = model.stages()[-2].name
+    together = Features(model, stage).stack(paths[:10])
+    others = Features(model, stage, cache=FeatureCache(tmp_path / "other"))
+    others.stack(paths[9:10])
+    assert others.stack(paths[9::-1])[::-1].tobytes() == together.tobytes()
+
+
+def test_damaged_entries_are_computed_again(model, paths, cache_folder):
+    expected = Features(model, "low").stack(paths)
+    first, second, third, *_ = cache_folder.rglob("*.features")
+    first.write_bytes(b"")
+    second.write_bytes(second.read_bytes()[:200])
+    third.write_bytes(third.read_bytes()[:-40] + b"\1" * 40)
+    assert Features(model, "low").stack(paths).tobytes() == expected.tobytes()
+
+
+def test_values_beyond_float16_stay_whole(model, paths):
+    model.bn1.gamma.array *= 1e7
+    assert np.isfinite(Features(model, "low").stack(paths)).all()
+
+
+def test_the_oldest_entries_make_room_but_never_those_in_use(tmp_path, caplog):
+    def cache():
+        return FeatureCache(tmp_path, limit=3500)
+
+    for key in "abc":
+        cache().write(key, np.zeros(125))
+    later = cache()
+    assert later.has("a")
+    for key in "def":
+        later.write(key, np.zeros(125))
+    assert [key for key in "abcdef" if later.has(key)] == ["a", "d", "e"]
+    assert later.size() <= 3500
+    assert "takes no more" in caplog.text
+
+
+def test_a_cache_that_cannot_be_written_only_costs_time(model, paths, tmp_path, caplog):
+    (tmp_path / "file").touch()
+    found = Features(model, "pool", cache=FeatureCache(tmp_path / "file/below")).stack(paths)
+    assert found.tobytes() == Features(model, "pool").stack(paths).tobytes()
+    assert caplog.text.count("takes no more") == 1
+
+
+def test_clearing_spares_other_files(model, paths, cache_folder, capsys, monkeypatch):
+    Features(model, "pool").stack(paths)
+    (cache_folder / "notes.txt").touch()
+    main(["cache", "--clear"])
+    assert f"{cache_folder} holds 0.000 of at most 20 GB" in capsys.readouterr().out
+    assert [path.name for path in cache_folder.rglob("*.*")] == ["notes.txt"]
+    monkeypatch.setenv("CVFINETUNE_CACHE_GB", "lots")
+    with pytest.raises(UserError, match="CVFINETUNE_CACHE_GB: expected a number"):
+        main(["cache"])
