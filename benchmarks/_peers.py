@@ -1,10 +1,14 @@
-"""What the benchmarks share: the peer's interpreter, and the names of machine and threads."""
+"""What the benchmarks share: the peer, and the names of machine and threads."""
 
 import argparse
+import json
 import os
 import platform
 import re
 import shutil
+import subprocess
+import tempfile
+import time
 from pathlib import Path
 
 
@@ -37,3 +41,19 @@ def processor() -> str:
     if len(fields) < 3:
         return platform.processor() or platform.machine()
     return f"{fields['model name']} (family {fields['cpu family']}, model {fields['model']})"
+
+
+def timed(command, threads):
+    start = time.perf_counter()
+    printed = subprocess.check_output(command, env=environment(threads), text=True)
+    return time.perf_counter() - start, printed
+
+
+def tuned_script(peer_python, samples, threads):
+    """Run the peer of whole runs, print its result, and return its seconds."""
+    with tempfile.TemporaryDirectory() as folder:
+        (listing := Path(folder, "samples.json")).write_text(json.dumps(samples))
+        script = Path(__file__).with_name("_tuned_script.py")
+        seconds, printed = timed([peer_python, script, listing], threads)
+    print(f"PyTorch     {float(printed):.1%} in {seconds:.0f} s", flush=True)
+    return seconds

@@ -1,15 +1,12 @@
 """ResNet-18 for 5 epochs from process start: `cvfinetune train` beside a tuned PyTorch script."""
 
 import argparse
-import json
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import yaml
-from _peers import add_peer_option, environment, processor
+from _peers import add_peer_option, processor, timed, tuned_script
 
 from cvfinetune import kernels
 from cvfinetune.data import DataConfig, read_annotations
@@ -20,12 +17,6 @@ FLAGS = (
     "--schedule one_cycle --cycle_shape cosine --label_smoothing 0.1 "
     "--augmentations random_crop random_flip --eval_every 5 --seed 0"
 )
-
-
-def timed(command, threads):
-    start = time.perf_counter()
-    printed = subprocess.check_output(command, env=environment(threads), text=True)
-    return time.perf_counter() - start, printed
 
 
 def main():
@@ -47,11 +38,7 @@ def main():
         ours, _ = timed([*train, *FLAGS.split(), "-o", folder], threads)
         accuracy = yaml.safe_load(Path(folder, "evaluation.yml").read_text())["val/main/accuracy"]
         print(f"cvfinetune  {accuracy:.1%} in {ours:.0f} s", flush=True)
-
-        (listing := Path(folder, "samples.json")).write_text(json.dumps(samples))
-        script = Path(__file__).with_name("_tuned_script.py")
-        theirs, printed = timed([args.peer_python, script, listing], threads)
-        print(f"PyTorch     {float(printed):.1%} in {theirs:.0f} s")
+    theirs = tuned_script(args.peer_python, samples, threads)
     print(f"{theirs / ours:.2f} times as fast")
 
 

@@ -1,5 +1,6 @@
 """From --minutes to a plan, by timing a few photos and updates on this machine."""
 
+import contextlib
 import copy
 import dataclasses
 import time
@@ -16,6 +17,7 @@ from cvfinetune.auto._plan import Plan, Trial, ladder
 from cvfinetune.errors import UserError
 from cvfinetune.features import Features, View
 from cvfinetune.features._dataset import thinned
+from cvfinetune.kernels._precision import arithmetic
 from cvfinetune.models import CrossEntropy, Model
 from cvfinetune.models._vit import VisionTransformer
 
@@ -26,15 +28,16 @@ _TRIAL_UNITS, _EPOCH_UNITS, _FINISH_UNITS = 12, 2, 16
 
 
 class _Pace(NamedTuple):
-    """The seconds for a photo's features, and for an update of the first trial."""
+    """The seconds for a photo's features, for those in float32, and for an update."""
 
     size: int
     photo: float
+    scored: float
     update: float
 
     def at(self, size: int) -> "_Pace":
         area = (size / self.size) ** 2
-        return _Pace(size, self.photo * area, self.update * area)
+        return _Pace(size, self.photo * area, self.scored * area, self.update * area)
 
 
 class Budget:
@@ -43,6 +46,7 @@ class Budget:
     def __init__(self, model: Model, photos: Collection, n_train: float, only_head: bool) -> None:
         self._model, self._photos = model, photos
         self._n_train, self._only_head = n_train, only_head
+        self._ladders: dict[int, list[Trial]] = {}
         self._unit = _seconds(self._features, repeats=2)
 
     def plan(self, minutes: float, started: float, keep_size: bool) -> tuple[Plan, float]:
@@ -72,7 +76,8 @@ class Budget:
                 f"{needed / 60 * 1.1:.2g} on this machine, even for a head alone at {size} px."
             )
         trials = self._filling(pace, trials, max(spare, 0))
-        return Plan(size, trials), time.monotonic() - started + self._needed(pace, photos, trials)
+        plan = Plan(size, arithmetic().precision, trials)
+        return plan, time.monotonic() - started + self._needed(pace, photos, trials)
 
     def _filling(self, pace: _Pace, trials: list[Trial], spare: float) -> list[Trial]:
         if not trials:
@@ -86,10 +91,10 @@ class Budget:
                 kept.append(trial)
         return kept
 
-    def _needed(self, pace: _Pace, photos: int, trials: list[Trial]) -> float:
+    def _needed(self, pace: _Pace, photos: tuple[float, float], trials: list[Trial]) -> float:
         training = sum(self._trial_seconds(pace, trial, trials[0]) for trial in trials)
         heads = _FINISH_UNITS * self._unit * (1 + len(self._photos.photos) / 4000)
-        return photos * pace.photo + training + heads
+        return photos[0] * pace.photo + photos[1] * pace.scored + training + heads
 
     def _trial_seconds(self, pace: _Pace, trial: Trial, first: Trial) -> float:
         has_lower = trial.cached and trial.frozen == first.frozen
@@ -108,12 +113,18 @@ class Budget:
         names = [stage.name for stage in self._model.stages()[:-1] if stage.links]
         return 1 - names.index(trial.first_trained) / len(names)
 
-    def _photos_to_compute(self, with_trial: bool) -> int:
-        """What a trial has trained has no features in the cache, so the test photos all count."""
+    def _photos_to_compute(self, with_trial: bool) -> tuple[float, float]:
+        """For the search, and for the final scores."""
+        photos, test = self._photos, [View(photo.path) for photo in self._photos.test]
         also = [trial.frozen for trial in self._ladder()[:1] if trial.cached and with_trial]
-        features, test = self._features(also), [View(photo.path) for photo in self._photos.test]
-        missing = features.missing(map(View, self._photos.paths))
-        return len(missing) + len(test if with_trial else features.missing(test))
+        searched = self._features(also).missing(map(View, photos.paths))
+        rescored = (len(photos.photos) - self._n_train) * (arithmetic().precision != "fp32")
+        with self._scoring():  # what a trial has trained has no features in the cache
+            tested = test if with_trial else self._features().missing(test)
+        return len(searched), rescored + len(tested)
+
+    def _scoring(self) -> contextlib.AbstractContextManager[None]:
+        return kernels.using_precision("fp32", self._model.xp)
 
     def _measure(self, size: int) -> _Pace:
         self._resize(size)
@@ -122,9 +133,12 @@ class Budget:
         spread = np.linspace(0, len(paths) - 1, features.batch_size).astype(int)
         views, outputs = [View(paths[n]) for n in spread], dict[str, np.ndarray]()
         with kernels.fixed_weights():
-            batch = _seconds(lambda: outputs.update(features.compute(views)))
+            scored = batch = _seconds(lambda: outputs.update(features.compute(views)))
+            if arithmetic().precision != "fp32":
+                with self._scoring():
+                    scored = _seconds(lambda: features.compute(views))
         update = sum(self._update_seconds(trial, outputs[trial.frozen][0]) for trial in first)
-        return _Pace(size, batch / len(views), update)
+        return _Pace(size, batch / len(views), scored / len(views), update)
 
     def _update_seconds(self, trial: Trial, example: np.ndarray) -> float:
         model = copy.deepcopy(self._model)
@@ -148,8 +162,10 @@ class Budget:
         return Features(self._model, self._model.stages()[-2].name, also=also or ())
 
     def _ladder(self) -> list[Trial]:
-        n_photos = len(self._photos.photos)
-        return [] if self._only_head else ladder(self._model, self._n_train, n_photos)
+        size, n_photos = self._model.preprocessing.size, len(self._photos.photos)
+        if not self._only_head and size not in self._ladders:
+            self._ladders[size] = ladder(self._model, self._n_train, n_photos)
+        return self._ladders.get(size, [])
 
     def _sizes(self, own: int) -> list[int]:
         model = self._model

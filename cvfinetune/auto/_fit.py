@@ -5,6 +5,7 @@ import json
 import os
 import time
 from pathlib import Path
+from typing import Any
 
 import chainer
 import numpy as np
@@ -26,6 +27,7 @@ from cvfinetune.errors import UserError
 from cvfinetune.features import Features
 from cvfinetune.features._holdout import hold_out
 from cvfinetune.finetuner import _input, _machine
+from cvfinetune.finetuner._effects import gains_from_bfloat16
 from cvfinetune.finetuner._initial_weights import find_weights
 from cvfinetune.finetuner._start import claimed_output, resume_command
 from cvfinetune.inference import Predictor, load
@@ -90,15 +92,13 @@ def run(request: Request, machine: dict[str, object], started: float) -> RunFold
         request = request.continuing(record.request)
         options = request.options(**machine | {"output": options.output})
     device = _machine.select_device(options.gpu, world())
-    with (
-        chainer.using_device(device),
-        kernels.using_precision(options.precision, device.xp, deterministic=options.deterministic),
-        globals_restored(),
-    ):
-        job = _Job(request, options, device)
-        record = job.checked(record) if record else job.new_record(started)
-        with claimed_output(options, start) as folder:
-            job.carry_out(record, folder, resume_command(options, 1))
+    with chainer.using_device(device), globals_restored():
+        job = _Job(request, options, device, record)
+        with kernels.using_precision(job.precision, device.xp, deterministic=options.deterministic):
+            show(f"Back end: {kernels.describe_backend(device.xp)}")
+            record = job.checked(record) if record else job.new_record(started)
+            with claimed_output(options, start) as folder:
+                job.carry_out(record, folder, resume_command(options, 1))
     show(f"The model is in {folder.path}, and its report is {folder.path / 'report.html'}")
     return folder
 
@@ -106,16 +106,19 @@ def run(request: Request, machine: dict[str, object], started: float) -> RunFold
 class _Job:
     """Reads the photos and the backbone. Nothing is written before `carry_out`."""
 
-    def __init__(self, request: Request, options: Options, device: chainer.backend.Device) -> None:
+    def __init__(
+        self, request: Request, options: Options, device: Any, record: Record | None
+    ) -> None:
         self._request, self._options = request, options
         self._photos = photos = Collection(request)
         self._model = _backbone(request, options, photos.class_names).to_device(device)
         most = min(_VAL_FRACTION, _MOST_HELD_OUT / len(photos.photos))
         self._fraction = request.val_fraction or most
-        show(
-            f"{len(photos.photos):,} photos in {len(photos.class_names):,} classes. "
-            f"Back end: {kernels.describe_backend(device.xp)}"
-        )
+        fastest = "bf16" if gains_from_bfloat16(self._model, device.xp) else "fp32"
+        self.precision = record.plan["precision"] if record else request.precision or fastest
+        if self.precision == "bf16" and device.xp is not np and not request.precision:
+            self.precision = "fp32"  # the run began on a CPU
+        show(f"{len(photos.photos):,} photos in {len(photos.class_names):,} classes")
 
     def new_record(self, started: float) -> Record:
         request, photos, folder = self._request, self._photos, RunFolder(self._options.output)
@@ -140,7 +143,9 @@ class _Job:
     def carry_out(self, record: Record, folder: RunFolder, command: str) -> None:
         """A resumed run takes every step again, and finds done what takes long."""
         model, photos, plan = self._model, self._photos, Plan.of(record.plan)
-        options = dataclasses.replace(self._options, output=str(folder.path))
+        options = dataclasses.replace(
+            self._options, output=str(folder.path), precision=self.precision
+        )
         model.preprocessing = dataclasses.replace(model.preprocessing, size=plan.input_size)
         record.write(folder.recipe)
         write_yaml(folder.meta / "versions.yml", _machine.versions(model.device))
@@ -171,7 +176,7 @@ class _Job:
         n_val = sum(photos.given_val) if photos.given_val else self._fraction * n_photos
         if request.minutes is None:
             trials = [] if only_head else ladder(model, n_photos - n_val, n_photos)
-            return Plan(model.preprocessing.size, trials)
+            return Plan(model.preprocessing.size, self.precision, trials)
         budget = Budget(model, photos, n_photos - n_val, only_head)
         plan, seconds = budget.plan(request.minutes, started, request.input_size is not None)
         steps = sum(trial.updates(n_photos - n_val) for trial in plan.trials)

@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any, Self
 
-from cvfinetune.features import Features
+from cvfinetune.features import FeatureCache
+from cvfinetune.features._features import entry_bytes
 from cvfinetune.finetuner._caching import has_tokens
 from cvfinetune.models import Model
 
@@ -35,14 +36,19 @@ class Trial:
 
 @dataclass(frozen=True)
 class Plan:
-    """All that a clock or the cache's size has a say in. A resumed run keeps its own."""
+    """All that the machine or a clock has a say in. A resumed run keeps its own."""
 
     input_size: int
+    precision: str
     trials: list[Trial]
 
     @classmethod
     def of(cls, stored: dict[str, Any]) -> Self:
-        return cls(stored["input_size"], [Trial(**trial) for trial in stored["trials"]])
+        return cls(
+            stored["input_size"],
+            stored["precision"],
+            [Trial(**trial) for trial in stored["trials"]],
+        )
 
 
 def ladder(model: Model, n_train: float, n_photos: int) -> list[Trial]:
@@ -50,14 +56,13 @@ def ladder(model: Model, n_train: float, n_photos: int) -> list[Trial]:
     stages = model.stages()
     weighted = [n for n, stage in enumerate(stages[:-1]) if stage.links]
     counts = {min(math.ceil(depth * len(weighted)), len(weighted) - 1) for depth in _DEPTHS}
-    trials = []
+    trials, capacity = [], FeatureCache().capacity()
     for first in (weighted[-count] for count in sorted(counts) if count > 0):
         frozen = stages[first - 1].name
         tokens = has_tokens(model, frozen)
         batch_size = 16
         epochs = math.ceil(_FEWEST_UPDATES / math.ceil(n_train / batch_size))
-        features = Features(model, frozen)
-        cached = n_photos * features.bytes_each() <= 0.9 * features.cache.capacity()
+        cached = n_photos * entry_bytes(model, frozen) <= 0.9 * capacity
         trials.append(
             Trial(
                 frozen,

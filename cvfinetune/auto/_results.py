@@ -6,14 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from cvfinetune import kernels
 from cvfinetune._storage import RunFolder, write_text, write_yaml
 from cvfinetune.auto._collection import Collection
-from cvfinetune.auto._scores import log_softmax
+from cvfinetune.auto._scores import Score, log_softmax
 from cvfinetune.auto._search import Candidate
 from cvfinetune.data._table import Photo, csv_rows
 from cvfinetune.features import Features
 from cvfinetune.inference import Evaluation
 from cvfinetune.inference._evaluation import judge, log_of, percent, trials_of
+from cvfinetune.kernels._precision import arithmetic
 from cvfinetune.models import Classifier, Model
 from cvfinetune.models._base import infer
 from cvfinetune.models._weights import save_weights
@@ -32,24 +34,23 @@ def write_results(
 ) -> None:
     """Make `model` the chosen one, calibrated. Then score it, and save it."""
     chosen.weights.load_into(model, keep_head=True)
-    for param in model.clf_layer.params():  # so that every reader of the weights is calibrated
-        param.array /= chosen.score.temperature
     validated = [photo for photo, val in zip(photos.photos, is_val, strict=True) if val]
+    score = chosen.score
+    if arithmetic().precision != "fp32":
+        score = Score.of(_logits(model, validated, progress), score.labels, score.balanced)
+    for param in model.clf_layer.params():  # so that every reader of the weights is calibrated
+        param.array /= score.temperature
     with csv_rows(folder.validation, "path", "label") as write:
         for photo in validated:
             write(str(photo.path), photo.label)
-    metrics = _metrics("val", validated, chosen.score.logits, photos)
+    metrics = _metrics("val", validated, score.logits, photos)
     log = log_of(chosen.folder) or [{"epoch": 0, "iteration": 0, **metrics}]
     write_text(folder.log, json.dumps(log, indent=4))
 
-    scored, logits = validated, chosen.score.logits
+    scored, logits = validated, score.logits
     about: dict[str, Any] = {"photos": "the validation split"}
     if photos.test:
-        *_, below, head = model.stages()
-        features = Features(model, below.name, progress=progress).stack(
-            [p.path for p in photos.test]
-        )
-        scored, logits = photos.test, infer(model, features, start=head.name)
+        scored, logits = photos.test, _logits(model, photos.test, progress)
         about = {"photos": photos.test_name, "unknown": photos.unknown}
         about["unreadable"] = photos.unreadable
         metrics |= _metrics("test", scored, logits, photos)
@@ -61,7 +62,7 @@ def write_results(
     write_report(evaluation, folder.path / "report.html")
     # Last, because it is what marks a run as finished.
     position = {name: log[-1][name] for name in ("epoch", "iteration")}
-    save_weights(folder.final, Classifier(model), temperature=chosen.score.temperature, **position)
+    save_weights(folder.final, Classifier(model), temperature=score.temperature, **position)
     scores = ", ".join(f"{name} {percent(value)}" for name, value in evaluation._headline().items())
     show("\n".join([*evaluation._notes(), f"{'Test' if photos.test else 'Validation'}: {scores}"]))
 
@@ -72,6 +73,14 @@ def remove_trial_weights(folder: RunFolder) -> None:
         shutil.rmtree(trial.checkpoints, ignore_errors=True)
         for path in trial.path.glob("clf_*.npz"):
             path.unlink()
+
+
+def _logits(model: Model, photos: list[Photo], progress: bool) -> np.ndarray:
+    """In float32, as `predict` computes them, whatever the search has used."""
+    *_, below, head = model.stages()
+    with kernels.using_precision("fp32", model.xp, deterministic=arithmetic().deterministic):
+        features = Features(model, below.name, progress=progress)
+        return infer(model, features.stack([photo.path for photo in photos]), start=head.name)
 
 
 def _evaluation(

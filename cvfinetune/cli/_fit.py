@@ -62,7 +62,11 @@ def _parser() -> Parser:
 
     machine = parser.add_argument_group("machine and output")
     machine.add_argument("--gpu", "-g", type=int, default=-1, metavar="ID", help="default: the CPU")
-    machine.add_argument("--precision", choices=("fp32", "tf32", "mixed"), help="default: fp32")
+    machine.add_argument(
+        "--precision",
+        choices=("fp32", "tf32", "mixed", "bf16"),
+        help="default: bf16 where it is faster",
+    )
     switch(machine, "--deterministic", "only GPU algorithms that repeat to the bit")
     machine.add_argument("--output", "-o", help="the run's folder (default: .out)")
     switch(machine, "--overwrite", "replace a run in that folder")

@@ -74,12 +74,6 @@ class Features:
         self._compute_all(self.missing(views), fresh.__setitem__)
         return np.stack([fresh.pop(view) if view in fresh else self[view] for view in views])
 
-    def bytes_each(self) -> int:
-        """What one view of this stage takes in the cache."""
-        size = self.model.preprocessing.size
-        blank = np.zeros((1, 3, size, size), np.float32)
-        return _compact(infer(self.model, blank, self.stage)[0]).nbytes + 256
-
     def compute(self, views: Sequence[View]) -> dict[str, np.ndarray]:
         """One batch's outputs by stage, without the cache."""
         with ThreadPoolExecutor(min(kernels.available_threads(), 8)) as threads:
@@ -133,6 +127,13 @@ class Features:
     def _key(self, stage: str, view: View) -> str:
         drawn = f"{view.number} {self._augment!r}" if view.number and self._augment else ""
         return f"{self._keys[stage]} {content_digest(view.path)} {drawn}"
+
+
+def entry_bytes(model: Model, stage: str) -> int:
+    """What one view of this stage takes in the cache."""
+    size = model.preprocessing.size
+    blank = np.zeros((1, 3, size, size), np.float32)
+    return _compact(infer(model, blank, stage)[0]).nbytes + 256
 
 
 def _stage_keys(model: Model, wanted: set[str]) -> dict[str, str]:

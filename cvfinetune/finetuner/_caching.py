@@ -10,6 +10,7 @@ from cvfinetune.data import ImageDataset, Loader
 from cvfinetune.errors import UserError
 from cvfinetune.features import CachedDataset, Features
 from cvfinetune.features._cache import GB, LIMIT_VARIABLE
+from cvfinetune.features._features import entry_bytes
 from cvfinetune.models import Classifier, Model
 from cvfinetune.models._vit import VisionTransformer
 from cvfinetune.options import Options
@@ -40,7 +41,7 @@ class Caching:
         if not options.only_eval:
             self._datasets[train] = CachedDataset(train.dataset, features, *drawn)
         self._views = [view for dataset in self._datasets.values() for view in dataset.views()]
-        needed, capacity = len(self._views) * features.bytes_each(), features.cache.capacity()
+        needed, capacity = len(self._views) * entry_bytes(model, stage), features.cache.capacity()
         if needed > capacity:
             raise UserError(
                 f"--cache_features needs {needed / GB:.3g} GB, and {features.cache.folder} can "

@@ -4,6 +4,8 @@ import logging
 from typing import Any
 
 from cvfinetune.errors import UserError
+from cvfinetune.kernels._backends import has_bfloat16
+from cvfinetune.models._vit import VisionTransformer
 from cvfinetune.options import Options
 from cvfinetune.options._combinations import JITTERS
 
@@ -19,6 +21,15 @@ def check_loss_options(options: Options, clf: Any, loss: Any) -> None:
             f"--mixup and --cutmix make labels into rows of probabilities, which "
             f"{type(clf).__name__} may not take. If it can, set takes_mixed_labels."
         )
+
+
+def gains_from_bfloat16(model: Any, xp: Any) -> bool:
+    return isinstance(model, VisionTransformer) and has_bfloat16(xp)
+
+
+def check_precision(options: Options, model: Any, xp: Any) -> None:
+    if options.precision == "bf16" and not gains_from_bfloat16(model, xp):
+        _logger.warning("--precision bf16 has no effect: it needs a transformer, and AVX-512 BF16.")
 
 
 def check_data_options(options: Options, model: Any, own_dataset: Any, keeps_head: bool) -> None:

@@ -324,6 +324,7 @@ class Finetuner:
             names = self.model.class_names
             self._loss.class_weights = _rows.balanced_weights(self.annotations, names)
         _effects.check_loss_options(self.options, self.clf, self._loss)
+        _effects.check_precision(self.options, self.model, self.device.xp)
         self.clf.to_device(self.device)
 
     def _name_rows(self) -> None:

@@ -57,6 +57,11 @@ def describe_backend(xp: ModuleType) -> str:
     return ", ".join(parts)
 
 
+def has_bfloat16(xp: ModuleType) -> bool:
+    """Whether the precision "bf16" has any effect on this array module."""
+    return getattr(_choose(xp.__name__), "has_bfloat16", bool)()
+
+
 def backend_for(operation: str, *arrays: Array | None) -> Backend | None:
     """The back end that is selected, if it takes this operation on these arrays."""
     x = arrays[0]

@@ -13,7 +13,7 @@ import numpy as np
 from cvfinetune.errors import UserError, nearest
 
 _logger = logging.getLogger(__name__)
-_PRECISIONS = ("fp32", "tf32", "mixed")
+_PRECISIONS = ("fp32", "tf32", "mixed", "bf16")
 
 
 class Arithmetic(NamedTuple):
@@ -32,7 +32,10 @@ def using_precision(
     """Selects the arithmetic on this array module. Put forward and backward pass in the block.
 
     "fp32" is the default. "tf32" lets a GPU round the factors of products to 10 bits. "mixed"
-    multiplies in float16, and needs a scaled loss. With `deterministic`, cuDNN's algorithms are
+    multiplies in float16, and needs a scaled loss. "bf16" lets a CPU that has bfloat16 round the
+    factors of a transformer's linear layers to that.
+
+    With `deterministic`, cuDNN's algorithms are
     chosen without timing, among those that repeat to the bit.
     """
     if precision not in _PRECISIONS:
@@ -42,6 +45,8 @@ def using_precision(
             "--precision tf32 needs a GPU (-g) of compute capability 8.0 or later. "
             "Use --precision fp32."
         )
+    if precision == "bf16" and xp is not np:
+        raise UserError("--precision bf16 is for the CPU. On a GPU, use tf32 or mixed.")
     with contextlib.ExitStack() as stack:
         stack.callback(_selected.reset, _selected.set(Arithmetic(precision, deterministic)))
         if precision == "mixed":  # the loss scale finds its size by overflowing

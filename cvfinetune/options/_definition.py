@@ -72,7 +72,7 @@ class Options:
     backend: str = _machine(
         "auto", v.OneOf(("auto", "chainer", "onednn", "cudnn")), "what computes the layers")
     precision: str = _machine(
-        "fp32", v.OneOf(("fp32", "tf32", "mixed")), "arithmetic", effect=Effect.RESULT)
+        "fp32", v.OneOf(("fp32", "tf32", "mixed", "bf16")), "arithmetic", effect=Effect.RESULT)
     deterministic: bool = _machine.switch("only GPU algorithms that repeat to the bit")
     mpi: bool = _machine.switch("use MPI even if no launcher is seen", effect=Effect.INVOCATION)
 

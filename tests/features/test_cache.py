@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from cvfinetune import kernels
 from cvfinetune.cli import main
 from cvfinetune.errors import UserError
 from cvfinetune.features import FeatureCache, Features, View
@@ -56,18 +57,21 @@ def test_one_pass_stores_lower_stages_too(model, paths):
     assert missing(Features(model, "low"), paths) == []
 
 
-@pytest.mark.parametrize("kind", ["transformer", "resnet"])
-def test_the_bits_do_not_depend_on_the_batch(kind, paths, tmp_path):
+@pytest.mark.parametrize(
+    ("kind", "precision"), [("transformer", "fp32"), ("transformer", "bf16"), ("resnet", "fp32")]
+)
+def test_the_bits_do_not_depend_on_the_batch(kind, precision, paths, tmp_path):
     if kind == "resnet":
         model = ModelFactory.new("cvmodelz.ResNet18", n_classes=3, input_size=64)
     else:
         model = VisionTransformer(3, width=384, depth=1, heads=6, hidden=1536, patch=14, grid=4)
         model.preprocessing = Preprocessing(224)
     stage = model.stages()[-2].name
-    together = Features(model, stage).stack(paths[:10])
-    others = Features(model, stage, cache=FeatureCache(tmp_path / "other"))
-    others.stack(paths[9:10])
-    assert others.stack(paths[9::-1])[::-1].tobytes() == together.tobytes()
+    with kernels.using_precision(precision, np):
+        together = Features(model, stage).stack(paths[:10])
+        others = Features(model, stage, cache=FeatureCache(tmp_path / "other"))
+        others.stack(paths[9:10])
+        assert others.stack(paths[9::-1])[::-1].tobytes() == together.tobytes()
 
 
 def test_damaged_entries_are_computed_again(model, paths, cache_folder):

@@ -8,6 +8,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from cvfinetune import kernels
+from cvfinetune.kernels._backends import has_bfloat16
 
 pytestmark = pytest.mark.skipif(
     kernels.describe_backend(np).startswith("Chainer"), reason="needs oneDNN"
@@ -123,3 +124,17 @@ def test_nan_is_not_hidden():
 def test_tokens_of_another_width_are_refused():
     with pytest.raises(ValueError, match="broadcast"):
         Block()(tokens(2, 5, 9))
+
+
+@pytest.mark.parametrize("shape", [(2, 257, 6, 64), (1, 1, 1, 5), (3, 7, 2, 9)])
+def test_bfloat16_rounds_only_a_little(shape):
+    n, length, heads, size = shape
+    block, x = Block(heads, size), tokens(n, length, heads * size)
+    for param in block.params():
+        param.array *= 0.3  # or attention is all but one-hot, and rounding picks the winner
+    exact = results(block, x, "onednn")
+    with kernels.using_precision("bf16", np):
+        rounded = results(block, x, "onednn")
+    assert np.array_equal(rounded["y"], exact["y"]) != has_bfloat16(np)
+    for name, expected in exact.items():
+        np.testing.assert_allclose(rounded[name], expected, atol=0.04 * np.abs(expected).max())

@@ -11,6 +11,7 @@ from cvfinetune.kernels.onednn._convolution import (
     convolve_input_gradient,
     convolve_weight_gradient,
 )
+from cvfinetune.kernels.onednn._library import has_bfloat16
 from cvfinetune.kernels.onednn._normalization import normalize, normalize_gradients
 from cvfinetune.kernels.onednn._pooling import max_pool, max_pool_gradient
 from cvfinetune.kernels.onednn._tokens import (

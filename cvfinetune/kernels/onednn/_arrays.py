@@ -13,6 +13,7 @@ from cvfinetune.kernels.onednn._library import (
     RELU_FROM_OUTPUT,
     RELU_PARAMETERS,
     TRAINING,
+    Bfloat16,
     Chosen,
     Layout,
     primitive,
@@ -125,10 +126,22 @@ def matmul(
     product(src=a, weights=b, bias=bias, dst=out)
 
 
-def matrix_product(a: np.ndarray, b: np.ndarray, bias: np.ndarray | None = None) -> np.ndarray:
+def matrix_product(
+    a: np.ndarray, b: np.ndarray, bias: np.ndarray | None = None, bfloat16: bool = False
+) -> np.ndarray:
+    """With `bfloat16` the factors are rounded to that. Sums are float32 either way."""
     a, b = (dense(m.T).T if m.flags.f_contiguous else dense(m) for m in (a, b))
     out = empty((len(a), b.shape[1]))
-    matmul(a, b, out, None if bias is None else dense(bias)[None])
+    bias = None if bias is None else dense(bias)[None]
+    if bfloat16:
+        layouts = Bfloat16(Layout.of(a)), Bfloat16(Layout.of(b))
+        product = primitive(
+            "matmul", *layouts, None if bias is None else Layout.of(bias), Layout.of(out)
+        )
+        rounded = arrange(a, product.chosen("src")), arrange(b, product.chosen("weights"))
+        product(src=rounded[0], weights=rounded[1], bias=bias, dst=out)
+    else:
+        matmul(a, b, out, bias)
     return out
 
 

@@ -41,7 +41,8 @@ _ARGUMENTS = {
 }
 _ISAS = {0x27: "AVX-512", 0x7: "AVX2", 0x3: "AVX", 0x1: "SSE4.1"}
 _CPU = _IN_ORDER = _ANY_FORMAT = _OWN_SCRATCHPAD = _OUT_OF_MEMORY = 1
-_FLOAT32, _QUERY_ARGUMENT = 3, 255
+_BFLOAT16, _FLOAT32, _QUERY_ARGUMENT = 2, 3, 255
+_AVX512_BF16 = 0xE7
 
 
 class _Argument(ctypes.Structure):
@@ -93,6 +94,11 @@ def version() -> str:
     return f"oneDNN {major}.{minor} ({name})"
 
 
+def has_bfloat16() -> bool:
+    """In hardware. oneDNN's emulation is slower than float32."""
+    return library().c.dnnl_get_effective_cpu_isa() & _AVX512_BF16 == _AVX512_BF16
+
+
 def _check(status: int, what: str) -> None:
     if status:
         reason = library().c.dnnl_status2str(status).decode()
@@ -123,6 +129,12 @@ class Layout(NamedTuple):
         return _layout(array.shape, array.strides)
 
 
+class Bfloat16(NamedTuple):
+    """A layout whose elements are bfloat16."""
+
+    layout: Layout
+
+
 @functools.lru_cache(maxsize=4096)
 def _layout(shape: tuple[int, ...], byte_strides: tuple[int, ...]) -> Layout:
     strides, span = [], 1
@@ -148,14 +160,16 @@ class Chosen:
         return isinstance(other, Chosen) and bool(equal(self.handle, other.handle))
 
 
-def _to_c(value: Any) -> Any:
+def _to_c(value: Any, dtype: int = _FLOAT32) -> Any:
     match value:
+        case Bfloat16(layout):
+            return _to_c(layout, _BFLOAT16)
         case Layout(shape, None):
             create = "memory_desc_create_with_tag"
-            return _create("memory_desc", create, len(shape), shape, _FLOAT32, _ANY_FORMAT)
+            return _create("memory_desc", create, len(shape), shape, dtype, _ANY_FORMAT)
         case Layout(shape, strides):
             create = "memory_desc_create_with_strides"
-            return _create("memory_desc", create, len(shape), shape, _FLOAT32, strides)
+            return _create("memory_desc", create, len(shape), shape, dtype, strides)
         case Chosen() | Primitive():
             return value.handle
         case tuple():

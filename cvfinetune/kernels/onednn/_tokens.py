@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from cvfinetune.kernels._precision import arithmetic
 from cvfinetune.kernels.onednn._arrays import dense, finish, matmul, matrix_product, pixels
 from cvfinetune.kernels.onednn._buffers import empty
 from cvfinetune.kernels.onednn._convolution import _POINTWISE, convolve
@@ -13,6 +14,7 @@ from cvfinetune.kernels.onednn._library import (
     TRAINING,
     Layout,
     Primitive,
+    has_bfloat16,
     primitive,
 )
 
@@ -60,7 +62,9 @@ def project(
     residual: np.ndarray | None = None,
     kept: dict[Any, Any] | None = None,
 ) -> np.ndarray:
-    if kept is not None and len(x) <= _FEW_TOKENS:
+    if arithmetic().precision == "bf16" and has_bfloat16():
+        y = matrix_product(x, w, b, bfloat16=True)
+    elif kept is not None and len(x) <= _FEW_TOKENS:
         # A matrix product packs w at every call. A 1x1 convolution keeps it packed.
         image, filters = dense(x).T[None, :, None], w.T[:, :, None, None]
         y = pixels(convolve(image, filters, b, _POINTWISE, None, False, kept))
