@@ -100,3 +100,12 @@ def test_it_survives_json():
 def test_bad_values_are_named(name, value):
     with pytest.raises(UserError, match=name):
         Preprocessing(**{name: value})
+
+
+@pytest.mark.parametrize("size", [(40, 20), (5000, 1)])
+def test_padding_keeps_the_whole_image_on_the_mean_colour(size):
+    x = Preprocessing(16, "pad").as_bgr()(Image.new("RGB", size, "white"))
+    rows = np.flatnonzero(x[0, :, 0] > 2)
+    assert list(rows) == (list(range(4, 12)) if size == (40, 20) else [7])
+    assert (x[:, rows] > 2).all()
+    assert np.abs(np.delete(x, rows, axis=1)).max() < 0.01

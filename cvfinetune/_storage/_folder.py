@@ -13,6 +13,8 @@ from typing import BinaryIO, Self
 from cvfinetune._storage._atomic import PARTIAL_SUFFIX
 from cvfinetune.errors import UserError
 
+SPLIT_COLUMNS = ("path", "label", "split", "group")
+
 _logger = logging.getLogger(__name__)
 _held_locks: set[BinaryIO] = set()
 
@@ -24,7 +26,9 @@ class RunFolder:
         self.evaluation = self.path / "evaluation.yml"
         self.split = self.path / "split.csv"
         self.recipe = self.path / "fit.yml"
-        self.trials = self.path / "trials"
+        self.trials = self.path / "fit_trials"
+        self.report = self.path / "report.html"
+        self.scores = [self.report, self.path / "scores.json", self.path / "predictions.csv"]
         self.meta = self.path / "meta"
         self.validation = self.meta / "validation.csv"
         self.final = self.path / "clf_final.npz"
@@ -67,16 +71,21 @@ class RunFolder:
         files = [self.log, self.recipe, *weights]
         return [path for path in files if path.is_file()] + self.all_checkpoints()
 
-    def trial_folders(self) -> list["RunFolder"]:
-        """The runs inside a run of `fit`."""
-        return [RunFolder(path) for path in sorted(self.trials.glob("from_*")) if path.is_dir()]
+    def refuse_foreign_split(self) -> None:
+        """Before a run writes split.csv, a name that people use too."""
+        if self.split.exists() and not self._has_own_split():
+            raise UserError(f"This run would replace {self.split}. Choose another folder with -o.")
+
+    def _has_own_split(self) -> bool:
+        with contextlib.suppress(OSError), self.split.open("rb") as file:
+            return file.readline(100).strip() == ",".join(SPLIT_COLUMNS).encode()
+        return False
 
     def clear(self) -> None:
         """Remove an earlier run's results. Files that users put here stay."""
-        for trial in self.trial_folders() if self.recipe.exists() else []:
-            shutil.rmtree(trial.path)
-        results = self.results()
-        for path in (*[self.split] * bool(results), self.exception, self.evaluation, *results):
+        shutil.rmtree(self.trials, ignore_errors=True)
+        ours = [self.split] * self._has_own_split() + self.scores * self.recipe.exists()
+        for path in (*ours, self.exception, self.evaluation, *self.results()):
             path.unlink(missing_ok=True)
 
     def remove_partial_files(self) -> None:

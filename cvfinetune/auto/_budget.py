@@ -1,6 +1,5 @@
 """From --minutes to a plan, by timing a few photos and updates on this machine."""
 
-import contextlib
 import copy
 import dataclasses
 import time
@@ -17,11 +16,13 @@ from cvfinetune.auto._plan import Plan, Trial, ladder
 from cvfinetune.errors import UserError
 from cvfinetune.features import Features, View
 from cvfinetune.features._dataset import thinned
+from cvfinetune.features._likeness import tiny_copies
 from cvfinetune.kernels._precision import arithmetic
 from cvfinetune.models import CrossEntropy, Model
 from cvfinetune.models._vit import VisionTransformer
 
-_SCALES = (1.5, 1.25, 1.0, 0.75, 0.5625, 0.4375)  # of the weights' own input size
+_MOST, _LEAST = 1.5, 0.375  # input sizes, over the weights' own
+_STEPS_DOWN = ((0.75, 1.0), (0.5, 0.4), (0.0, 0.0))  # down to this size, this share of the epochs
 _MORE_EPOCHS = 4  # the most by which spare time multiplies them
 # In units of the time to copy the model and hash it, which follows the machine and the model.
 _TRIAL_UNITS, _EPOCH_UNITS, _FINISH_UNITS = 12, 2, 16
@@ -46,65 +47,79 @@ class Budget:
     def __init__(self, model: Model, photos: Collection, n_train: float, only_head: bool) -> None:
         self._model, self._photos = model, photos
         self._n_train, self._only_head = n_train, only_head
-        self._ladders: dict[int, list[Trial]] = {}
-        self._unit = _seconds(self._features, repeats=2)
+        self._unit = _seconds(self._features, repeats=1)
+        sample = photos.paths[:: max(len(photos.photos) // 4, 1)]
+        self._sketch = 0.0  # the seconds of the split's own look at a photo
+        if not photos.given_val:
+            self._sketch = _seconds(lambda: list(tiny_copies(sample)), repeats=1) / len(sample)
+        self._trials: list[Trial] = []
+        self._uncached: dict[int, tuple[int, int]] = {}
 
     def plan(self, minutes: float, started: float, keep_size: bool) -> tuple[Plan, float]:
         """The plan, and the seconds from `started` to its end if it is carried out in full."""
         own = self._model.preprocessing.size
         sizes = [own] if keep_size else self._sizes(own)
-        # Few pixels cost more accuracy than a trial gains, so the smallest size has none.
-        choices = [(size, True) for size in sizes[:-1] or sizes if not self._only_head]
-        choices += [(size, False) for size in (sizes if self._only_head else sizes[-2:])]
-        deadline, pace = started + 60 * minutes * 0.97, self._measure(own)
-        for size, with_trial in choices:
-            is_last = (size, with_trial) == choices[-1]
-            self._resize(size)
-            trials = self._ladder() if with_trial else []
-            photos = self._photos_to_compute(with_trial)
-            if size != pace.size:
-                guess = self._needed(pace.at(size), photos, trials[:1])
-                if time.monotonic() + 0.85 * guess > deadline and not is_last:
-                    continue
-                pace = self._measure(size)
-            if (spare := deadline - time.monotonic() - self._needed(pace, photos, trials[:1])) >= 0:
-                break
-        needed = time.monotonic() - started + self._needed(pace, photos, trials[:1])
+        # A size, and the share of its epochs that the first trial gets.
+        choices = [
+            (size, share) for least, share in _STEPS_DOWN for size in sizes if size >= least * own
+        ]
+
+        def first(share: float) -> list[Trial]:
+            trials = self._trials[: bool(share)]
+            return [dataclasses.replace(t, epochs=round(share * t.epochs)) for t in trials]
+
+        def spare(pace: _Pace, share: float) -> float:
+            needed = self._needed(pace, first(share))
+            return started + 60 * minutes * 0.97 - time.monotonic() - needed
+
+        def best_choice(pace: _Pace) -> tuple[int, float]:
+            return next((c for c in choices if spare(pace.at(c[0]), c[1]) >= 0), choices[-1])
+
+        self._look_at(own)
+        pace = self._measure(sizes[-1])  # the quickest to time, and the one that may refuse
+        if (size := best_choice(pace)[0]) != pace.size:
+            pace = self._measure(size)
+        size, share = best_choice(pace)
+        self._look_at(size)
+        pace = pace.at(size)
+        trials = self._filling(pace, first(share), max(spare(pace, share), 0))
+        needed = time.monotonic() - started + self._needed(pace, trials)
         if needed > 60 * minutes * 1.1:
             raise UserError(
                 f"The budget is too small: --minutes is {minutes:g}, and these photos need about "
                 f"{needed / 60 * 1.1:.2g} on this machine, even for a head alone at {size} px."
             )
-        trials = self._filling(pace, trials, max(spare, 0))
-        plan = Plan(size, arithmetic().precision, trials)
-        return plan, time.monotonic() - started + self._needed(pace, photos, trials)
+        return Plan(size, arithmetic().precision, trials), needed
 
-    def _filling(self, pace: _Pace, trials: list[Trial], spare: float) -> list[Trial]:
-        if not trials:
+    def _filling(self, pace: _Pace, first: list[Trial], spare: float) -> list[Trial]:
+        if not first:
             return []
-        first = trials[0]
-        epoch = self._epoch_seconds(pace, first, first)
-        more = min(int(spare / epoch), (_MORE_EPOCHS - 1) * first.epochs)
-        kept, spare = [dataclasses.replace(first, epochs=first.epochs + more)], spare - more * epoch
-        for trial in trials[1:]:
-            if (spare := spare - self._trial_seconds(pace, trial, first)) >= 0:
+        epoch, epochs = self._epoch_seconds(pace, first[0]), first[0].epochs
+        more = min(int(spare / epoch), _MORE_EPOCHS * self._trials[0].epochs - epochs)
+        kept, spare = [dataclasses.replace(first[0], epochs=epochs + more)], spare - more * epoch
+        for trial in self._trials[1:]:
+            if (spare := spare - self._trial_seconds(pace, trial)) >= 0:
                 kept.append(trial)
         return kept
 
-    def _needed(self, pace: _Pace, photos: tuple[float, float], trials: list[Trial]) -> float:
-        training = sum(self._trial_seconds(pace, trial, trials[0]) for trial in trials)
-        heads = _FINISH_UNITS * self._unit * (1 + len(self._photos.photos) / 4000)
-        return photos[0] * pace.photo + photos[1] * pace.scored + training + heads
+    def _needed(self, pace: _Pace, trials: list[Trial]) -> float:
+        n_photos, n_test = len(self._photos.photos), len(self._photos.test)
+        searched, tested = self._uncached.get(pace.size, (n_photos, n_test))
+        scored = n_test if trials else tested  # what a trial has trained has nothing in the cache
+        scored += round(n_photos - self._n_train) * (arithmetic().precision != "fp32")
+        training = sum(self._trial_seconds(pace, trial) for trial in trials)
+        heads = _FINISH_UNITS * self._unit * (1 + n_photos / 4000)
+        return searched * (pace.photo + self._sketch) + scored * pace.scored + training + heads
 
-    def _trial_seconds(self, pace: _Pace, trial: Trial, first: Trial) -> float:
-        has_lower = trial.cached and trial.frozen == first.frozen
+    def _trial_seconds(self, pace: _Pace, trial: Trial) -> float:
+        has_lower = trial.cached and trial.frozen == self._trials[0].frozen
         features = len(self._photos.photos) * pace.photo * (self._share(trial) if has_lower else 1)
-        epochs = trial.epochs * self._epoch_seconds(pace, trial, first)
+        epochs = trial.epochs * self._epoch_seconds(pace, trial)
         return _TRIAL_UNITS * self._unit + features + epochs
 
-    def _epoch_seconds(self, pace: _Pace, trial: Trial, first: Trial) -> float:
+    def _epoch_seconds(self, pace: _Pace, trial: Trial) -> float:
         share, n_photos = self._share(trial), len(self._photos.photos)
-        updates = trial.updates(self._n_train) / trial.epochs * share / self._share(first)
+        updates = trial.updates(self._n_train) / trial.epochs * share / self._share(self._trials[0])
         passes = (n_photos - self._n_train) * share + (not trial.cached) * n_photos * (1 - share)
         return updates * pace.update + passes * pace.photo + _EPOCH_UNITS * self._unit
 
@@ -113,29 +128,29 @@ class Budget:
         names = [stage.name for stage in self._model.stages()[:-1] if stage.links]
         return 1 - names.index(trial.first_trained) / len(names)
 
-    def _photos_to_compute(self, with_trial: bool) -> tuple[float, float]:
-        """For the search, and for the final scores."""
-        photos, test = self._photos, [View(photo.path) for photo in self._photos.test]
-        also = [trial.frozen for trial in self._ladder()[:1] if trial.cached and with_trial]
+    def _look_at(self, size: int) -> None:
+        """Find the trials for this size, and how many of its photos the cache lacks."""
+        model, photos = self._model, self._photos
+        if size == model.preprocessing.size and size in self._uncached:
+            return
+        model.preprocessing = dataclasses.replace(model.preprocessing, size=size)
+        self._trials = [] if self._only_head else ladder(model, self._n_train, len(photos.photos))
+        also = [trial.frozen for trial in self._trials[:1] if trial.cached]
         searched = self._features(also).missing(map(View, photos.paths))
-        rescored = (len(photos.photos) - self._n_train) * (arithmetic().precision != "fp32")
-        with self._scoring():  # what a trial has trained has no features in the cache
-            tested = test if with_trial else self._features().missing(test)
-        return len(searched), rescored + len(tested)
-
-    def _scoring(self) -> contextlib.AbstractContextManager[None]:
-        return kernels.using_precision("fp32", self._model.xp)
+        with kernels.using_precision("fp32", model.xp):
+            tested = photos.test and self._features().missing(View(p.path) for p in photos.test)
+        self._uncached[size] = len(searched), len(tested)
 
     def _measure(self, size: int) -> _Pace:
-        self._resize(size)
-        first = self._ladder()[:1]
+        self._look_at(size)
+        first = self._trials[:1]
         features, paths = self._features([trial.frozen for trial in first]), self._photos.paths
         spread = np.linspace(0, len(paths) - 1, features.batch_size).astype(int)
         views, outputs = [View(paths[n]) for n in spread], dict[str, np.ndarray]()
         with kernels.fixed_weights():
             scored = batch = _seconds(lambda: outputs.update(features.compute(views)))
             if arithmetic().precision != "fp32":
-                with self._scoring():
+                with kernels.using_precision("fp32", self._model.xp):
                     scored = _seconds(lambda: features.compute(views))
         update = sum(self._update_seconds(trial, outputs[trial.frozen][0]) for trial in first)
         return _Pace(size, batch / len(views), scored / len(views), update)
@@ -161,26 +176,19 @@ class Budget:
     def _features(self, also: list[str] | None = None) -> Features:
         return Features(self._model, self._model.stages()[-2].name, also=also or ())
 
-    def _ladder(self) -> list[Trial]:
-        size, n_photos = self._model.preprocessing.size, len(self._photos.photos)
-        if not self._only_head and size not in self._ladders:
-            self._ladders[size] = ladder(self._model, self._n_train, n_photos)
-        return self._ladders.get(size, [])
-
     def _sizes(self, own: int) -> list[int]:
+        """Largest first."""
         model = self._model
-        step = model.shape["patch"] if isinstance(model, VisionTransformer) else 16
-        sizes = {own if scale == 1 else round(own * scale / step) * step for scale in _SCALES}
-        return sorted((size for size in sizes if size >= max(model.min_size, 8)), reverse=True)
-
-    def _resize(self, size: int) -> None:
-        self._model.preprocessing = dataclasses.replace(self._model.preprocessing, size=size)
+        step = model.shape["patch"] if isinstance(model, VisionTransformer) else 8
+        least = max(_LEAST * own, model.min_size, 8)
+        sizes = {own, *range(step, int(_MOST * own) + 1, step)}
+        return sorted((size for size in sizes if size >= min(least, own)), reverse=True)
 
 
-def _seconds(work: Callable[[], object], repeats: int = 3) -> float:
+def _seconds(work: Callable[[], object], repeats: int = 2) -> float:
     """The mean, without a first call that compiles kernels and touches memory."""
     work()
     start = time.perf_counter()
-    for _ in range(repeats - 1):
+    for _ in range(repeats):
         work()
-    return (time.perf_counter() - start) / (repeats - 1)
+    return (time.perf_counter() - start) / repeats

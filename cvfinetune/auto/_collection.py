@@ -34,12 +34,17 @@ class Collection:
 
     def __init__(self, request: Request) -> None:
         self._skip_bad = bool(request.skip_bad_images)
-        columns = request.path_column, request.label_column
-        train, val, test = _roles(read_splits(request.photos, *columns, request.group), request)
+
+        def columns(path: str) -> tuple[str | None, str | None]:
+            """They are for whichever is a CSV, and are refused if neither is."""
+            has_table = any(map(os.path.isfile, [request.photos, request.test or ""]))
+            skipped = has_table and not os.path.isfile(path)
+            return (None, None) if skipped else (request.path_column, request.label_column)
+
+        splits = read_splits(request.photos, *columns(request.photos), request.group)
+        train, val, test = _roles(splits, request)
         if request.test:
-            test = split_to_score(
-                request.test, *(columns if os.path.isfile(request.test) else (None, None))
-            )
+            test = split_to_score(request.test, *columns(request.test))
         if val and request.val_fraction:
             raise UserError(f"--val_fraction has no effect, since {val.name}/ validates.")
 

@@ -56,7 +56,7 @@ def ladder(model: Model, n_train: float, n_photos: int) -> list[Trial]:
     stages = model.stages()
     weighted = [n for n, stage in enumerate(stages[:-1]) if stage.links]
     counts = {min(math.ceil(depth * len(weighted)), len(weighted) - 1) for depth in _DEPTHS}
-    trials, capacity = [], FeatureCache().capacity()
+    trials, capacity = list[Trial](), FeatureCache().capacity()
     for first in (weighted[-count] for count in sorted(counts) if count > 0):
         frozen = stages[first - 1].name
         tokens = has_tokens(model, frozen)
@@ -69,7 +69,7 @@ def ladder(model: Model, n_train: float, n_photos: int) -> list[Trial]:
                 stages[first].name,
                 min(max(epochs, _EPOCHS[0]), _EPOCHS[1]),
                 batch_size,
-                rate=3e-4 if tokens else 5e-4,
+                rate=(3e-4 if tokens else 5e-4) / 2 ** len(trials),
                 head_rate=1e-3,
                 token_share=0.3 if tokens and cached else 1.0,
                 cached=cached,

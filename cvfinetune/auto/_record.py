@@ -21,6 +21,7 @@ class Record:
 
     request: dict[str, Any]
     photos: str
+    backbone: str
     model_type: str
     plan: dict[str, Any]
     selected_by: str
@@ -39,6 +40,15 @@ class Record:
         except TypeError:
             raise UserError(f"{path} is not as fit wrote it. Use --overwrite.") from None
 
+    def check(self, what: str, digest: str) -> None:
+        """`what` is "photos" or "backbone"."""
+        changed = {"photos": "photos or their labels", "backbone": "backbone's weights"}[what]
+        if digest != getattr(self, what):
+            raise UserError(
+                f"The {changed} have changed since the run began. Start afresh with --overwrite, "
+                "or in another folder."
+            )
+
     def write(self, path: Path) -> None:
         write_yaml(path, dataclasses.asdict(self))
 
@@ -53,7 +63,8 @@ def find_start(options: Options) -> tuple[Options, Start, Record | None]:
             raise UserError(
                 "fit goes on in the run's own folder. Give it once, as -o RUN --resume."
             )
-        options = dataclasses.replace(options, output=options.resume)
+        if isinstance(options.output, DefaultOutput):  # which a resume command spells out
+            options = dataclasses.replace(options, output=DefaultOutput(options.resume))
     folder = RunFolder(options.output)
     if options.resume is not None:
         if folder.recipe.is_file():

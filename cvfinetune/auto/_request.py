@@ -18,7 +18,7 @@ _READERS: dict[str, v.Reader] = {
     "framing": v.OneOf(("crop", "pad", "squash")),
     **dict.fromkeys(("group", "path_column", "label_column"), v.text),
 }
-_MAY_CHANGE = ("photos", "test")  # the training photos are compared by their content
+_MAY_CHANGE = ("photos", "weights", "test")  # the first two are compared by their content
 
 
 @dataclass(frozen=True)

@@ -59,7 +59,7 @@ def write_results(
     evaluation = _evaluation(scored, logits, photos, **about)
     write_yaml(folder.evaluation, metrics)
     write_scores(evaluation, folder.path)
-    write_report(evaluation, folder.path / "report.html")
+    write_report(evaluation, folder.report)
     # Last, because it is what marks a run as finished.
     position = {name: log[-1][name] for name in ("epoch", "iteration")}
     save_weights(folder.final, Classifier(model), temperature=score.temperature, **position)
@@ -69,7 +69,7 @@ def write_results(
 
 def remove_trial_weights(folder: RunFolder) -> None:
     """A finished run needs only their logs and plots."""
-    for trial in folder.trial_folders():
+    for trial in map(RunFolder, folder.trials.glob("*")):
         shutil.rmtree(trial.checkpoints, ignore_errors=True)
         for path in trial.path.glob("clf_*.npz"):
             path.unlink()

@@ -19,6 +19,7 @@ from cvfinetune.features import Features, View
 from cvfinetune.models import Model
 from cvfinetune.models._base import infer
 from cvfinetune.models._weights import Weights
+from cvfinetune.optimizers._update import Diverged
 from cvfinetune.options import Options
 from cvfinetune.training.extensions._console import show
 
@@ -66,7 +67,11 @@ class Search:
             if trial is not trials[0] and self.best.score.mistakes.sum() < _FEWEST_MISTAKES:
                 show("Too few mistakes are left to show whether a deeper trial would pay.")
                 return
-            before, candidate = self.best.score, self._trained(trial, features)
+            try:
+                before, candidate = self.best.score, self._trained(trial, features)
+            except Diverged:
+                show("That trial diverged, and is dropped.")
+                return
             if candidate.score.beats(before):
                 self.best = candidate
             yield candidate

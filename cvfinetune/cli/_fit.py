@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import signal
-import sys
 import time
 from typing import NoReturn
 
@@ -13,15 +12,13 @@ from cvfinetune.cli._shared import Parser
 def main(argv: list[str]) -> None:
     started = time.monotonic()
     args = _parser().read(argv)
-    from cvfinetune.auto._fit import run
+    from cvfinetune.auto._fit import Stopped, run
     from cvfinetune.auto._request import Request
     from cvfinetune.training.extensions._signals import SIGNALS
     from cvfinetune.training.extensions._snapshot import EXIT_INTERRUPTED
 
     def stop(*_: object) -> NoReturn:
-        """Outside training, which has a handler of its own, all is on the disk already."""
-        print("\nStopped. To go on, give the same command with --resume auto.", file=sys.stderr)
-        sys.exit(EXIT_INTERRUPTED)
+        raise Stopped(EXIT_INTERRUPTED)  # training has a handler of its own
 
     machine = {name: value for name, value in vars(args).items() if name != "debug"}
     request = Request(**{f.name: machine.pop(f.name) for f in dataclasses.fields(Request)})

@@ -78,4 +78,6 @@ def _children(folder: os.PathLike[str]) -> list[os.DirEntry[str]]:
             kept = [e for e in entries if e.name[0] != "." and e.name.lower() not in _CLUTTER]
     except OSError as error:
         raise UserError(f"Cannot read {os.fspath(folder)}: {error.strerror}.") from error
+    # A run of `fit` may lie among the photos, and its plots are no class.
+    kept = [e for e in kept if not (e.is_dir() and os.path.isfile(os.path.join(e, "fit.yml")))]
     return sorted(kept, key=lambda entry: unicodedata.normalize("NFC", entry.name))

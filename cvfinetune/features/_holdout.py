@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cvfinetune._storage._folder import SPLIT_COLUMNS
 from cvfinetune.data._table import Photo, csv_rows
 from cvfinetune.errors import UserError, first_few
 from cvfinetune.features._cache import content_digest
@@ -26,7 +27,7 @@ class Holdout(NamedTuple):
     groups: Sequence[int | None]
 
     def write(self, path: Path, photos: Sequence[Photo]) -> None:
-        with csv_rows(path, "path", "label", "split", "group") as write:
+        with csv_rows(path, *SPLIT_COLUMNS) as write:
             for photo, is_held, group in zip(photos, *self, strict=True):
                 write(str(photo.path.absolute()), photo.label, "val" if is_held else "train", group)
 
@@ -37,9 +38,7 @@ def hold_out(photos: Sequence[Photo], features: np.ndarray, fraction: float, see
     digests = list(map(content_digest, paths))
     links = similar_pairs(paths, features)
     for surely_one in (_SAME_SCENE, np.inf):
-        groups = _Groups(labels)
-        groups.join_equal(digests)
-        groups.join_equal([photo.group for photo in photos])
+        groups = _Groups(photos)
         # A class whose photos all look alike is more likely an easy class than one burst.
         parted = {
             labels[a]
@@ -54,26 +53,38 @@ def hold_out(photos: Sequence[Photo], features: np.ndarray, fraction: float, see
         if len({labels[n] for n in range(len(labels)) if groups.of(n) in held}) > 1:
             break
     if not held:
-        raise UserError(
-            "No photo can be held out for validation. A class needs at least two photos that are "
-            "no copies of each other, and that share no --group."
-        )
+        groups, parted = check_divisible(photos), set(labels)
+        held = _choose(groups, list(groups.members), fraction)
     numbers: dict[int, int] = {}
     roots = [groups.of(n) for n in range(len(labels))]
     holdout = Holdout(
         [root in held for root in roots], [numbers.setdefault(r, len(numbers) + 1) for r in roots]
     )
-    _announce(holdout, labels, parted)
+    _announce(holdout, labels, parted, fraction)
     return holdout
+
+
+def check_divisible(photos: Sequence[Photo]) -> "_Groups":
+    """Needs no features, so a run can ask before it spends time or replaces anything."""
+    groups = _Groups(photos)
+    if not _choose(groups, list(groups.members), 0):
+        raise UserError(
+            "No photo can be held out for validation. A class needs at least two photos that are "
+            "no copies of each other, and that share no --group."
+        )
+    return groups
 
 
 class _Groups:
     """Disjoint sets of photos. `members` has each set's count of photos by class."""
 
-    def __init__(self, labels: Sequence[str]) -> None:
+    def __init__(self, photos: Sequence[Photo]) -> None:
+        labels = [photo.label for photo in photos]
         self.totals = Counter(labels)
         self.members = {n: Counter([label]) for n, label in enumerate(labels)}
         self._parents = list(range(len(labels)))
+        self._join_equal([content_digest(photo.path) for photo in photos])
+        self._join_equal([photo.group for photo in photos])
 
     def of(self, n: int) -> int:
         while self._parents[n] != n:
@@ -93,7 +104,7 @@ class _Groups:
         self._parents[second] = first
         return True
 
-    def join_equal(self, values: Sequence[Hashable]) -> None:
+    def _join_equal(self, values: Sequence[Hashable]) -> None:
         firsts: dict[Hashable, int] = {}
         for n, value in enumerate(values):
             if value:
@@ -133,12 +144,14 @@ def _choose(groups: _Groups, order: list[int], fraction: float) -> set[int]:
     return held
 
 
-def _announce(holdout: Holdout, labels: Sequence[str], parted: set[str]) -> None:
+def _announce(holdout: Holdout, labels: Sequence[str], parted: set[str], fraction: float) -> None:
     sizes = [size for size in Counter(holdout.groups).values() if size > 1]
     together = f" {sum(sizes):,} photos that are alike or grouped stay in {len(sizes):,} groups."
     held = [label for label, is_held in zip(labels, holdout.is_held, strict=True) if is_held]
     counts = f"{len(held):,} of {len(labels):,}"
     logger.info("Holding out %s photos for validation.%s", counts, together * bool(sizes))
+    if len(held) < fraction * len(labels) / 2:
+        logger.warning("That is far less than %g of them, so validation is rough.", fraction)
     if unchecked := sorted(set(labels) - set(held)):
         logger.warning("Too few different photos to validate: %s.", first_few(unchecked))
     if flattered := sorted(parted & set(held)):

@@ -41,13 +41,17 @@ def _sketches(paths: Sequence[Path]) -> np.ndarray:
     keys = [f"sketch {_SKETCH_SIDE} {content_digest(path)}" for path in paths]
     copies = [cache.read(key) if cache.has(key) else None for key in keys]
     missing = [n for n, copy in enumerate(copies) if copy is None]
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads:
-        for n, copy in zip(missing, threads.map(_tiny, (paths[n] for n in missing)), strict=True):
-            copies[n] = copy
-            cache.write(keys[n], copy)
+    for n, copy in zip(missing, tiny_copies([paths[n] for n in missing]), strict=True):
+        copies[n] = copy
+        cache.write(keys[n], copy)
     pixels = np.array(copies, np.int16)
     edges = [np.diff(pixels, axis=axis).reshape(len(paths), -1) for axis in (1, 2)]
     return np.hstack(edges, dtype=np.float32)
+
+
+def tiny_copies(paths: Sequence[Path]) -> Iterator[np.ndarray]:
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads:
+        yield from threads.map(_tiny, paths)
 
 
 def _tiny(path: Path) -> np.ndarray:

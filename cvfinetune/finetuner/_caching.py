@@ -44,9 +44,8 @@ class Caching:
         needed, capacity = len(self._views) * entry_bytes(model, stage), features.cache.capacity()
         if needed > capacity:
             raise UserError(
-                f"--cache_features needs {needed / GB:.3g} GB, and {features.cache.folder} can "
-                f"hold {capacity / GB:.3g}. Raise {LIMIT_VARIABLE} or free the disk, or lower "
-                "--cache_views or --input_size."
+                f"The cached features need {needed / GB:.3g} GB, and {features.cache.folder} can "
+                f"hold {capacity / GB:.3g}. Raise {LIMIT_VARIABLE} or free the disk."
             )
         _logger.info("Training on the output of %s, cached in %s", stage, features.cache.folder)
 

@@ -11,7 +11,7 @@ from chainer.training.updaters import StandardUpdater
 
 from cvfinetune import kernels
 from cvfinetune._seeding import Stream, seed_globals
-from cvfinetune._storage import write_yaml
+from cvfinetune._storage import RunFolder, write_yaml
 from cvfinetune.data import (
     Annotations,
     Augmentation,
@@ -235,6 +235,8 @@ class Finetuner:
     def _hold_out(self) -> HeldOut | None:
         if not self.options.val_fraction:
             return None
+        if not self._start.checkpoint:
+            RunFolder(self.options.output).refuse_foreign_split()
         if self._start.checkpoint and (saved := self._start.checkpoint.meta["run"].get("held_out")):
             return HeldOut.saved(self.annotations, saved)
         seed_globals(self.options.seed or 0, Stream.INITIAL_WEIGHTS)

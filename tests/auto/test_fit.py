@@ -113,7 +113,7 @@ def test_groups_stay_on_one_side(album):
 def test_unequal_classes_are_weighted(album, jobs):
     album.fit(album.colours(red=50, green=6))
     assert jobs.at("run").yaml("fit.yml")["selected_by"] == "balanced_accuracy"
-    assert jobs.at("run/trials/from_high").yaml("meta/args.yml")["class_weights"] == "balanced"
+    assert jobs.at("run/fit_trials/from_high").yaml("meta/args.yml")["class_weights"] == "balanced"
     assert cvfinetune.load("run").evaluate(album.colours("new", red=20, green=20)).accuracy > 0.8
 
 
@@ -174,6 +174,15 @@ def test_nothing_of_the_users_is_replaced(album):
     with pytest.raises(UserError, match=r"would replace run/split\.csv"):
         album.fit("run/split.csv", overwrite=True)
     assert len(album.rows()) == 36
+    for name in ("predictions.csv", "split.csv"):
+        Path("mine").mkdir(exist_ok=True)
+        Path("mine", name).write_text("my own")
+        with pytest.raises(UserError, match=f"would replace mine/{name}"):
+            album.fit(output="mine")
+        Path("mine", name).unlink()
+    with pytest.raises(UserError, match="No photo can be held out"):
+        album.fit(album.colours("few", red=1, green=1), overwrite=True)
+    assert Path("run/clf_final.npz").exists()
     for folder in (".out", ".out-2"):
         album.fit(output=None, only_head=True)
         assert Path(folder, "report.html").exists()
@@ -201,7 +210,7 @@ def test_a_generous_budget_buys_pixels_and_epochs(album, jobs):
     album.fit(minutes=1000)
     plan = jobs.at("run").yaml("fit.yml")["plan"]
     assert plan["input_size"] > jobs.at("plain").yaml("fit.yml")["plan"]["input_size"]
-    assert len(jobs.at("run/trials/from_high").log) == plan["trials"][0]["epochs"] > 8
+    assert len(jobs.at("run/fit_trials/from_high").log) == plan["trials"][0]["epochs"] > 8
 
 
 def test_min_confidence_marks_the_rest(album, capsys):
@@ -227,3 +236,14 @@ def test_the_default_recipe_on_real_photos(jobs, shared):
     run = jobs.at("run")
     assert run.yaml("fit.yml")["tried"][1]["name"] == "from_block10"
     assert run.yaml("evaluation.yml")["test/main/accuracy"] > 0.8
+
+
+def test_a_run_among_the_photos_is_no_class(album):
+    album.fit(album.colours(), "photos/run")
+    assert album.fit(only_head=True).class_names == ["blue", "green", "red"]
+
+
+def test_columns_are_for_whichever_is_a_table(album):
+    Path(album.colours(), "../t.csv").write_text("file,a,b\nphotos/red/0.png,x,red\n")
+    album.fit(test="t.csv", label_column="b", only_head=True)
+    assert [row["label"] for row in album.rows("run/predictions.csv")] == ["red"]

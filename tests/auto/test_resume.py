@@ -12,6 +12,7 @@ import pytest
 import tiny
 
 from cvfinetune.errors import UserError
+from cvfinetune.models import Classifier, ModelFactory
 
 
 def stopped(album, number, once, *words):
@@ -30,8 +31,9 @@ def stopped(album, number, once, *words):
 def test_killed_at_every_stage_it_ends_with_the_same_bits(album, jobs, cache_folder):
     album.fit(album.colours(red=40, green=40, blue=40), "unbroken")
     shutil.rmtree(cache_folder)
-    trial = "run/trials/from_high"
-    stopped(album, signal.SIGTERM, "run/fit.yml", "--resume", "auto")
+    trial = "run/fit_trials/from_high"
+    errors = stopped(album, signal.SIGTERM, "run/fit.yml", "--resume", "auto")
+    assert "To resume" in errors
     stopped(album, signal.SIGKILL, f"{trial}/checkpoints/latest_ckpt.npz", "--resume")
     stopped(album, signal.SIGKILL, f"{trial}/clf_final.npz", "--resume", "run")
     Path("photos").rename("moved")
@@ -43,7 +45,7 @@ def test_killed_at_every_stage_it_ends_with_the_same_bits(album, jobs, cache_fol
 
 def test_a_budget_keeps_its_plan_and_the_printed_command_resumes(album, jobs):
     album.colours()
-    errors = stopped(album, signal.SIGTERM, "run/trials/from_high/log", "--minutes", "500")
+    errors = stopped(album, signal.SIGTERM, "run/fit_trials/from_high/log", "--minutes", "500")
     plan = jobs.at("run").yaml("fit.yml")["plan"]
     with pytest.raises(UserError, match="--framing: saved None, given pad"):
         album.fit(resume=True, framing="pad")
@@ -51,6 +53,9 @@ def test_a_budget_keeps_its_plan_and_the_printed_command_resumes(album, jobs):
     with pytest.raises(UserError, match="photos or their labels have changed"):
         album.fit(resume=True)
     Path(extra).unlink()
+    Classifier(ModelFactory.new("tiny.Net")).save("other.npz")
+    with pytest.raises(UserError, match="backbone's weights have changed"):
+        album.fit(resume=True, weights="other.npz")
 
     result = jobs.call(shlex.split(errors.splitlines()[-1]))
     assert "Resuming at step" in result.stderr
@@ -64,5 +69,16 @@ def test_a_finished_run_stays_and_overwrite_replaces_it(album, capsys):
     album.fit(resume="auto")
     assert "is finished" in capsys.readouterr().out
     assert Path("run/clf_final.npz").stat().st_mtime_ns == written
+    with pytest.raises(UserError, match="photos or their labels have changed"):
+        album.fit(album.colours("others"), resume="auto")
     album.fit(overwrite=True, only_head=True)
-    assert not Path("run/trials/from_high").exists()
+    assert not Path("run/fit_trials/from_high").exists()
+
+
+@pytest.mark.filterwarnings("ignore:Resuming will not be exact")
+def test_a_run_of_format_1_goes_on(album, jobs, caplog):
+    shutil.copytree(Path(__file__).with_name("formats") / "1", ".", dirs_exist_ok=True)
+    with caplog.at_level("INFO"):
+        assert album.fit(resume=True).class_names == ["green", "red"]
+    assert "Resuming at step 2" in caplog.text
+    assert len(jobs.at("run").yaml("fit.yml")["tried"]) == 2

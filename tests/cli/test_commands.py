@@ -114,7 +114,7 @@ def test_evaluate_repeats_the_runs_last_accuracy(jobs, photos, flags, capsys):
     printed = capsys.readouterr().out
     assert all(word in printed for word in ("balanced accuracy", "macro-F1", "precision", "recall"))
     assert "top-5" not in printed
-    assert Path("out/report.html").read_text().count("data:image/png") == 2
+    assert Path("out/report.html").read_text().count("data:image/png") == 3
 
 
 def test_a_run_of_the_old_example_has_the_right_names(jobs, photos, shared):

@@ -109,3 +109,12 @@ def test_two_ranks_share_the_split_and_the_cache(jobs):
     assert result.returncode == 0, result.stderr
     accuracy = cvfinetune.load("run").evaluate().accuracy
     assert jobs.at("run").yaml("evaluation.yml")["test/main/accuracy"] == pytest.approx(accuracy)
+
+
+def test_a_users_own_split_file_stays(jobs):
+    run = jobs.train("-o run")
+    (run.path / "split.csv").write_text("my own")
+    jobs.train("-o run --overwrite")
+    with pytest.raises(UserError, match=r"would replace run/split\.csv"):
+        jobs.train("-o run --overwrite --val_fraction 0.3")
+    assert (run.path / "split.csv").read_text() == "my own"

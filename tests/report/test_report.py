@@ -85,7 +85,7 @@ def test_200_classes_with_markup_in_a_browser(tmp_path):
     assert seen["firstPair"] == [MARKUP[1], MARKUP[2], "2"]
     assert seen["captions"][0].startswith(MARKUP[0])
     assert seen["captions"][0].endswith("&lt;i&gt; 'x'.png")
-    assert len(seen["images"]) == 2 + 47  # the curves, and the mistakes whose file is still there
+    assert len(seen["images"]) == 3 + 47  # the plots, and the mistakes whose file is still there
     assert all(seen["images"])
     assert seen["overview"] == 402
     assert min(seen["sizes"]) >= 12
@@ -106,4 +106,4 @@ def test_no_mistakes_and_no_log(tmp_path):
     write_report(Evaluation("m", "w", "p", ["a", "b"], outcomes), tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text()
     assert "No mistakes" in page
-    assert "<img" not in page
+    assert page.count("<img") == 1  # accuracy against the share answered

@@ -1,0 +1,147 @@
+"""The steps of one `fit`, in their order."""
+
+import dataclasses
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import chainer
+import numpy as np
+
+from cvfinetune._seeding import Stream, seed_globals
+from cvfinetune._storage import RunFolder, state_of, write_text, write_yaml
+from cvfinetune._text import read_text
+from cvfinetune.auto._budget import Budget
+from cvfinetune.auto._collection import Collection
+from cvfinetune.auto._plan import Plan, ladder
+from cvfinetune.auto._record import Record
+from cvfinetune.auto._request import Request
+from cvfinetune.auto._results import remove_trial_weights, write_results
+from cvfinetune.auto._search import Search
+from cvfinetune.data import DataConfig
+from cvfinetune.errors import UserError
+from cvfinetune.features import Features
+from cvfinetune.features._holdout import check_divisible, hold_out
+from cvfinetune.finetuner import _input, _machine
+from cvfinetune.finetuner._effects import gains_from_bfloat16
+from cvfinetune.finetuner._initial_weights import find_weights
+from cvfinetune.inference._evaluation import percent
+from cvfinetune.models import Model, ModelFactory
+from cvfinetune.options import Options
+from cvfinetune.training.extensions._console import show
+
+_VAL_FRACTION, _MOST_HELD_OUT = 0.15, 2000
+
+
+class Job:
+    """Reads the photos and the backbone. Nothing is written before `carry_out`."""
+
+    def __init__(
+        self, request: Request, options: Options, device: Any, record: Record | None
+    ) -> None:
+        self._request, self._options = request, options
+        self._photos = photos = Collection(request)
+        self._model = _backbone(request, options, photos.class_names).to_device(device)
+        most = min(_VAL_FRACTION, _MOST_HELD_OUT / len(photos.photos))
+        self._fraction = request.val_fraction or most
+        fastest = "bf16" if gains_from_bfloat16(self._model, device.xp) else "fp32"
+        self.precision = record.plan["precision"] if record else request.precision or fastest
+        if self.precision == "bf16" and device.xp is not np and not request.precision:
+            self.precision = "fp32"  # the run began on a CPU
+        show(f"{len(photos.photos):,} photos in {len(photos.class_names):,} classes")
+
+    def new_record(self, started: float) -> Record:
+        request, photos, folder = self._request, self._photos, RunFolder(self._options.output)
+        inputs = {os.path.realpath(path) for path in (request.photos, request.test) if path}
+        for path in [*folder.scores, folder.split]:
+            is_kept = path in folder.scores and path.exists() and not self._options.overwrite
+            if is_kept or os.path.realpath(path) in inputs:
+                raise UserError(f"fit would replace {path}. Choose another folder with -o.")
+        if not photos.given_val:
+            folder.refuse_foreign_split()
+            check_divisible(photos.photos)
+        selected_by = "balanced_accuracy" if photos.is_unequal else "accuracy"
+        plan = dataclasses.asdict(self._new_plan(started))
+        digests = photos.fingerprint(), _digest(self._model)
+        return Record(vars(request), *digests, self._model.model_type, plan, selected_by)
+
+    def checked(self, record: Record) -> Record:
+        record.check("photos", self._photos.fingerprint())
+        record.check("backbone", _digest(self._model))
+        return dataclasses.replace(record, request=vars(self._request))
+
+    def carry_out(self, record: Record, folder: RunFolder, command: str) -> None:
+        """A resumed run takes every step again, and finds done what takes long."""
+        model, photos, plan = self._model, self._photos, Plan.of(record.plan)
+        options = dataclasses.replace(
+            self._options, output=str(folder.path), precision=self.precision
+        )
+        model.preprocessing = dataclasses.replace(model.preprocessing, size=plan.input_size)
+        write_yaml(folder.meta / "versions.yml", _machine.versions(model.device))
+
+        show(f"Reading the photos with {model.model_type} at {plan.input_size} px.")
+        progress = not options.no_progress
+        also = [trial.frozen for trial in plan.trials[:1] if trial.cached]
+        below_head = Features(model, model.stages()[-2].name, also=also, progress=progress)
+        features = below_head.stack(photos.paths)
+        is_val = np.array(photos.given_val or self._held_out(features, folder))
+        if photos.is_unequal:
+            show("The classes are very unequal: weighting them, and going by balanced accuracy.")
+
+        search, record.tried = Search(model, photos, is_val, options, command), []
+        for candidate in search.candidates(features, plan.trials):
+            record.tried.append(tried := candidate.summary())
+            record.chosen = search.best.name
+            record.write(folder.recipe)
+            score = f"{record.selected_by.replace('_', ' ')} {percent(tried[record.selected_by])}"
+            show(f"Tried {candidate.trained}: validation {score}, loss {tried['loss']:.3f}")
+        show(f"Chose {search.best.trained}.")
+        write_results(folder, model, search.best, photos, is_val, progress)
+        remove_trial_weights(folder)
+
+    def _new_plan(self, started: float) -> Plan:
+        request, model, photos = self._request, self._model, self._photos
+        n_photos, only_head = len(photos.photos), bool(request.only_head)
+        n_val = sum(photos.given_val) if photos.given_val else self._fraction * n_photos
+        if request.minutes is None:
+            trials = [] if only_head else ladder(model, n_photos - n_val, n_photos)
+            return Plan(model.preprocessing.size, self.precision, trials)
+        budget = Budget(model, photos, n_photos - n_val, only_head)
+        plan, seconds = budget.plan(request.minutes, started, request.input_size is not None)
+        steps = sum(trial.updates(n_photos - n_val) for trial in plan.trials)
+        work = f"up to about {steps:,} steps of training" if steps else "the head alone"
+        show(f"The plan takes {seconds / 60:.1f} minutes: {plan.input_size} px, and {work}.")
+        return plan
+
+    def _held_out(self, features: np.ndarray, folder: RunFolder) -> list[bool]:
+        """Kept apart from split.csv, which people open and save in spreadsheets."""
+        photos, kept = self._photos, Path(folder.meta, "held_out.json")
+        if self._options.resume is not None and folder.split.exists() and kept.exists():
+            return json.loads(read_text(kept))
+        holdout = hold_out(photos.photos, features, self._fraction, self._options.seed or 0)
+        kept.unlink(missing_ok=True)
+        holdout.write(folder.split, photos.photos)
+        write_text(kept, json.dumps(holdout.is_held))
+        return holdout.is_held
+
+
+def _backbone(request: Request, options: Options, class_names: list[str]) -> Model:
+    seed_globals(options.seed or 0, Stream.INITIAL_WEIGHTS)
+    model = ModelFactory.new(options.model_type, n_classes=len(class_names))
+    if weights := find_weights(options, DataConfig({}, options.data), chainer.Chain(model=model)):
+        weights.load_into(model, keep_head=False)
+    _input.apply_options(options, model, crop=False, reduced_decode=True)
+    framing = request.framing or model.preprocessing.framing
+    model.preprocessing = dataclasses.replace(model.preprocessing, framing=framing)
+    model.class_names = list(class_names)
+    return model
+
+
+def _digest(model: Model) -> str:
+    digest = hashlib.sha256()
+    for key, array in sorted(state_of(model).items()):
+        if not key.startswith(f"{model.clf_layer_name}/"):
+            digest.update(array.tobytes())
+    return digest.hexdigest()[:16]
