@@ -33,6 +33,7 @@ from cvfinetune.options import Options
 from cvfinetune.training.extensions._console import show
 
 _VAL_FRACTION, _MOST_HELD_OUT = 0.15, 2000
+_TRIALS_UNASKED = 2  # a third would take as long as all before it, so it needs a budget
 
 
 class Job:
@@ -107,7 +108,7 @@ class Job:
         n_val = sum(photos.given_val) if photos.given_val else self._fraction * n_photos
         if request.minutes is None:
             trials = [] if only_head else ladder(model, n_photos - n_val, n_photos)
-            return Plan(model.preprocessing.size, self.precision, trials)
+            return Plan(model.preprocessing.size, self.precision, trials[:_TRIALS_UNASKED])
         budget = Budget(model, photos, n_photos - n_val, only_head)
         plan, seconds = budget.plan(request.minutes, started, request.input_size is not None)
         steps = sum(trial.updates(n_photos - n_val) for trial in plan.trials)

@@ -24,13 +24,13 @@ request:
   model_type: tiny.Net
   only_head: null
   path_column: null
-  photos: /tmp/example/photos
+  photos: /example/photos
   precision: null
   seed: null
   skip_bad_images: null
   test: null
   val_fraction: null
-  weights: /tmp/example/backbone.npz
+  weights: /example/backbone.npz
 selected_by: accuracy
 tried:
 - accuracy: 1.0
