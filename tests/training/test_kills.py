@@ -87,7 +87,11 @@ def test_a_second_signal_exits_at_once(jobs, tmp_path):
         "from cvfinetune.finetuner import Finetuner\n"
         "from cvfinetune.parser import FineTuneParser\n"
         "tuner = Finetuner(FineTuneParser().parse_args())\n"
-        "tuner.opt.add_hook(lambda _: (open('stuck', 'w').close(), time.sleep(600)))\n"
+        "def stuck(optimizer):\n"
+        "    open('stuck', 'w').close()\n"
+        # A signal that lands just as a sleep begins is handled only when that ends.
+        "    for _ in range(6000): time.sleep(0.02)\n"
+        "tuner.opt.add_hook(stuck)\n"
         "tuner.run()\n"
     )
     process = start(jobs.command(script="stuck.py"))
