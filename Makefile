@@ -2,11 +2,13 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
+# The tests start hundreds of processes, and each would compile every module again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test demo lint install
 
 test: install
-	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 "$(BIN)/pytest" -n 2 $(ARGS)
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 "$(BIN)/pytest" -n 2 --dist worksteal $(ARGS)
 
 demo: install
 	"$(BIN)/python" examples/make_digits.py demo/digits
@@ -27,5 +29,6 @@ install: .venv/installed
 
 # The folder compat is listed because an editable install must learn of a new import name.
 .venv/installed: pyproject.toml setup.py compat $(wildcard bundling/*.*) .venv/pyvenv.cfg
-	"$(BIN)/python" -m pip install --quiet --editable ".[dev]"
+	"$(BIN)/python" -m pip install --quiet uv
+	"$(BIN)/uv" pip install --quiet --python .venv --editable ".[dev]"
 	touch $@
