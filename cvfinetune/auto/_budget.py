@@ -2,7 +2,9 @@
 
 import copy
 import dataclasses
+import statistics
 import time
+import timeit
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -24,6 +26,8 @@ from cvfinetune.models._vit import VisionTransformer
 _MOST, _LEAST = 1.5, 0.375  # input sizes, over the weights' own
 _STEPS_DOWN = ((0.75, 1.0), (0.5, 0.4), (0.0, 0.0))  # down to this size, this share of the epochs
 _MORE_EPOCHS = 4  # the most by which spare time multiplies them
+# Shares of the budget. Without epochs to fill it, a plan moves in sizes that are about 30% apart.
+_AIM, _AIM_WITHOUT_TRIALS, _REFUSED = 0.97, 1.05, 1.1
 # In units of the time to copy the model and hash it, which follows the machine and the model.
 _TRIAL_UNITS, _EPOCH_UNITS, _FINISH_UNITS = 12, 2, 16
 
@@ -47,11 +51,11 @@ class Budget:
     def __init__(self, model: Model, photos: Collection, n_train: float, only_head: bool) -> None:
         self._model, self._photos = model, photos
         self._n_train, self._only_head = n_train, only_head
-        self._unit = _seconds(self._features, repeats=1)
+        self._unit = _seconds(self._features)
         sample = photos.paths[:: max(len(photos.photos) // 4, 1)]
         self._sketch = 0.0  # the seconds of the split's own look at a photo
         if not photos.given_val:
-            self._sketch = _seconds(lambda: list(tiny_copies(sample)), repeats=1) / len(sample)
+            self._sketch = _seconds(lambda: list(tiny_copies(sample))) / len(sample)
         self._trials: list[Trial] = []
         self._uncached: dict[int, tuple[int, int]] = {}
 
@@ -69,8 +73,9 @@ class Budget:
             return [dataclasses.replace(t, epochs=round(share * t.epochs)) for t in trials]
 
         def spare(pace: _Pace, share: float) -> float:
-            needed = self._needed(pace, first(share))
-            return started + 60 * minutes * 0.97 - time.monotonic() - needed
+            trials = first(share)
+            end = started + 60 * minutes * (_AIM if trials else _AIM_WITHOUT_TRIALS)
+            return end - time.monotonic() - self._needed(pace, trials)
 
         def best_choice(pace: _Pace) -> tuple[int, float]:
             return next((c for c in choices if spare(pace.at(c[0]), c[1]) >= 0), choices[-1])
@@ -84,7 +89,7 @@ class Budget:
         pace = pace.at(size)
         trials = self._filling(pace, first(share), max(spare(pace, share), 0))
         needed = time.monotonic() - started + self._needed(pace, trials)
-        if needed > 60 * minutes * 1.1:
+        if needed > 60 * minutes * _REFUSED:
             raise UserError(
                 f"The budget is too small: --minutes is {minutes:g}, and these photos need about "
                 f"{needed / 60 * 1.1:.2g} on this machine, even for a head alone at {size} px."
@@ -185,10 +190,10 @@ class Budget:
         return sorted((size for size in sizes if size >= min(least, own)), reverse=True)
 
 
-def _seconds(work: Callable[[], object], repeats: int = 2) -> float:
-    """The mean, without a first call that compiles kernels and touches memory."""
-    work()
-    start = time.perf_counter()
-    for _ in range(repeats):
-        work()
-    return (time.perf_counter() - start) / repeats
+def _seconds(work: Callable[[], object]) -> float:
+    """The median of three to seven calls, so that one hiccup does not decide the plan."""
+    work()  # compiles kernels and touches memory
+    times = timeit.repeat(work, number=1, repeat=3)
+    while len(times) < 7 and sum(times) < 0.75:
+        times.append(timeit.timeit(work, number=1))
+    return statistics.median(times)
