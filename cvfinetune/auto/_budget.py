@@ -28,6 +28,8 @@ _STEPS_DOWN = ((0.75, 1.0), (0.5, 0.4), (0.0, 0.0))  # down to this size, this s
 _MORE_EPOCHS = 4  # the most by which spare time multiplies them
 # Shares of the budget. Without epochs to fill it, a plan moves in sizes that are about 30% apart.
 _AIM, _AIM_WITHOUT_TRIALS, _REFUSED = 0.97, 1.05, 1.1
+# A moment of other work on the machine has made a timing up to four times too long.
+_MORE_TIMINGS, _WORST_STALL = 3, 5
 # In units of the time to copy the model and hash it, which follows the machine and the model.
 _TRIAL_UNITS, _EPOCH_UNITS, _FINISH_UNITS = 12, 2, 16
 
@@ -43,6 +45,11 @@ class _Pace(NamedTuple):
     def at(self, size: int) -> "_Pace":
         area = (size / self.size) ** 2
         return _Pace(size, self.photo * area, self.scored * area, self.update * area)
+
+    def unless_stalled(self, expected: "_Pace") -> "_Pace":
+        """Times that are far above what an earlier timing predicts give way to it."""
+        pairs = zip(self[1:], expected[1:], strict=True)
+        return _Pace(self.size, *(now if now < 1.5 * then else then for now, then in pairs))
 
 
 class Budget:
@@ -80,11 +87,18 @@ class Budget:
         def best_choice(pace: _Pace) -> tuple[int, float]:
             return next((c for c in choices if spare(pace.at(c[0]), c[1]) >= 0), choices[-1])
 
+        def least_share(pace: _Pace) -> float:
+            seconds = time.monotonic() - started + self._needed(pace.at(sizes[-1]), [])
+            return seconds / (60 * minutes)
+
         self._look_at(own)
         pace = self._measure(sizes[-1])  # the quickest to time, and the one that may refuse
-        if (size := best_choice(pace)[0]) != pace.size:
-            pace = self._measure(size)
         size, share = best_choice(pace)
+        for _ in range(_MORE_TIMINGS if least_share(pace) < _WORST_STALL else 0):
+            pace = self._measure(size).unless_stalled(pace.at(size))
+            size, share = best_choice(pace)
+            if size < 1.3 * pace.size and least_share(pace) <= _REFUSED:
+                break
         self._look_at(size)
         pace = pace.at(size)
         trials = self._filling(pace, first(share), max(spare(pace, share), 0))
