@@ -28,8 +28,10 @@ _STEPS_DOWN = ((0.75, 1.0), (0.5, 0.4), (0.0, 0.0))  # down to this size, this s
 _MORE_EPOCHS = 4  # the most by which spare time multiplies them
 # Shares of the budget. Without epochs to fill it, a plan moves in sizes that are about 30% apart.
 _AIM, _AIM_WITHOUT_TRIALS, _REFUSED = 0.97, 1.05, 1.1
-# A moment of other work on the machine has made a timing up to four times too long.
-_MORE_TIMINGS, _WORST_STALL = 3, 5
+# Factors by which a moment of other work on the machine lengthens a timing.
+_LEAST_STALL, _WORST_STALL = 1.5, 5
+_MORE_TIMINGS = 3
+_REACH = 1.3  # a timing is trusted for sizes up to this multiple of its own
 # In units of the time to copy the model and hash it, which follows the machine and the model.
 _TRIAL_UNITS, _EPOCH_UNITS, _FINISH_UNITS = 12, 2, 16
 
@@ -49,7 +51,8 @@ class _Pace(NamedTuple):
     def unless_stalled(self, expected: "_Pace") -> "_Pace":
         """Times that are far above what an earlier timing predicts give way to it."""
         pairs = zip(self[1:], expected[1:], strict=True)
-        return _Pace(self.size, *(now if now < 1.5 * then else then for now, then in pairs))
+        times = (now if now < _LEAST_STALL * then else then for now, then in pairs)
+        return _Pace(self.size, *times)
 
 
 class Budget:
@@ -97,7 +100,7 @@ class Budget:
         for _ in range(_MORE_TIMINGS if least_share(pace) < _WORST_STALL else 0):
             pace = self._measure(size).unless_stalled(pace.at(size))
             size, share = best_choice(pace)
-            if size < 1.3 * pace.size and least_share(pace) <= _REFUSED:
+            if size < _REACH * pace.size and least_share(pace) <= _REFUSED:
                 break
         self._look_at(size)
         pace = pace.at(size)
