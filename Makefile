@@ -1,14 +1,23 @@
 # Every target sets up .venv first. Choose its Python with `make test PYTHON=python3.12`.
 PYTHON ?= python3
+# The extra that `make test-emulated` installs: 12 or 13.
+CUDA ?= 13
+EMULATED := .venv-cuda$(CUDA)
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 # The tests start hundreds of processes, and each would compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test demo lint install
+.PHONY: test test-emulated demo lint install
 
 test: install
 	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 "$(BIN)/pytest" -n 2 --dist worksteal $(ARGS)
+
+# MPI's library is in .venv, where mpi4py does not look from another venv.
+test-emulated: $(EMULATED)/installed
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MPI4PY_LIBMPI="$(CURDIR)/.venv/lib/libmpi.so.12" \
+		XDG_CACHE_HOME="$(CURDIR)/$(EMULATED)/cache" CUPY_CACHE_DIR="$(CURDIR)/$(EMULATED)/cache/cupy" \
+		$(EMULATED)/bin/python -m pytest -m gpu -n 2 --dist worksteal $(ARGS)
 
 demo: install
 	"$(BIN)/python" examples/make_digits.py demo/digits
@@ -31,4 +40,8 @@ install: .venv/installed
 .venv/installed: pyproject.toml setup.py compat $(wildcard bundling/*.*) .venv/pyvenv.cfg
 	"$(BIN)/python" -m pip install --quiet uv
 	"$(BIN)/uv" pip install --quiet --python .venv --editable ".[dev]"
+	touch $@
+
+$(EMULATED)/installed: tests/emulator/install.py .venv/installed
+	"$(BIN)/python" tests/emulator/install.py $(EMULATED) cuda$(CUDA)
 	touch $@
