@@ -20,8 +20,8 @@ import cupyx
 from chainer import Variable
 from chainer.functions import convolution_2d
 from cuda.pathfinder import load_nvidia_dynamic_lib
-from cupy.cuda.driver import CUDADriverError
 from cupy.cuda.runtime import CUDARuntimeError
+from cupy_backends.cuda.api.driver import CUDADriverError
 
 pytestmark = pytest.mark.gpu
 DATA_TYPES = {"float32": 0, "float16": 2}
@@ -132,9 +132,9 @@ def test_the_free_memory_follows_allocations():
 
 
 def test_the_trace_tells_launches_from_waits():
-    x, pinned = cupy.ones(4, "f"), cupyx.zeros_pinned(4, "f")
+    x, y, pinned = cupy.ones(4, "f"), cupy.empty(4, "f"), cupyx.zeros_pinned(4, "f")
     with emulator.trace() as seen:
-        y = (x + cupy.asarray(pinned)).copy()
+        y[...] = x + cupy.asarray(pinned)
         y.get(out=pinned, blocking=False)
         assert cupy.cuda.get_current_stream().done
         assert not seen.waits
