@@ -25,7 +25,7 @@ class _Module(NamedTuple):
 
 _modules, _kernels = [None], [None]  # a handle is an index, and 0 is none
 _launched = {}  # as an ordered set
-_real_compile = []
+_real_compile = []  # CuPy's function, once it has been replaced
 
 
 @functools.cache
@@ -36,6 +36,13 @@ def _scheduler():
     library.launch.argtypes = c_void_p, c_void_p, c_void_p, c_int, c_size_t
     library.reason.restype = c_char_p
     return library
+
+
+def _cupy_flags():
+    import cupy
+
+    # The version keeps the cache from answering with what other headers made.
+    return f"-I{Path(cupy.__file__).parent}/_core/include", f"-DEMULATOR_CUPY={cupy.__version__}"
 
 
 class _Kernel:
@@ -52,12 +59,12 @@ class _Kernel:
 
     @functools.cached_property
     def _compiled(self):
-        _scheduler()
+        _scheduler()  # the kernel's library links to it
         source = _DYNAMIC_SHARED.sub(
             r"\1 *\2 = (\1 *)emulator::dynamic_shared;", self.module.source
         )
-        given = [option for option in self.module.options if option.startswith(("-D", "-I"))]
-        flags = *_FOR_ALL, *(_FOR_RAW if self.is_raw else _FOR_GENERATED), *given
+        defines = [option for option in self.module.options if option.startswith("-D")]
+        flags = *_FOR_ALL, *(_FOR_RAW if self.is_raw else _FOR_GENERATED), *_cupy_flags(), *defines
         try:
             path = compiler.build(f"{source}\nEMULATOR_EXPORT({self.name})\n", *flags)
         except compiler.CompileError as error:

@@ -96,7 +96,8 @@ bool release_lanes(Thread *lanes, unsigned count) {
         for (unsigned n = 0; n < count; n++) {
             if (!(group >> n & 1)) continue;
             unsigned source = lanes[n].source_lane;  // an absent lane's value is undefined: NaN
-            lanes[n].received = {group >> source & 1 ? lanes[source].offered : ~0ull, ballot & group};
+            auto value = group >> source & 1 ? lanes[source].offered : ~0ull;
+            lanes[n].received = {value, ballot & group};
             lanes[n].state = READY;
         }
         any = true;
@@ -158,7 +159,8 @@ int find_storage(dl_phdr_info *library, size_t, void *data) {
     Span shared = {(char *)kernel->shared_memory(), 0};
     dl_iterate_phdr(find_storage, &shared);
     // The variable that gave the address takes some room too.
-    if (shared.size + dynamic_bytes > SHARED_BYTES + 128) fail(INVALID_VALUE, "too much shared memory");
+    if (shared.size + dynamic_bytes > SHARED_BYTES + 128)
+        fail(INVALID_VALUE, "too much shared memory");
     unsigned count = 0;
     FOR_EACH(threadIdx, blockDim) threads[count++].index = threadIdx;
     while (fibers < count) start_fiber(fibers++);

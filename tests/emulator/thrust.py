@@ -5,14 +5,20 @@ import numpy as np
 from tests.emulator import arrays, streams
 
 
-def sort(dtype, data, keys, shape):
+def sort(dtype, data, keys, shape, descending=False):
     values = arrays.at(data, dtype, shape)
-    _submit(lambda: values.sort(kind="stable"))
+    _submit(lambda: np.copyto(values, np.take_along_axis(values, _order(values, descending), -1)))
 
 
-def argsort(dtype, indices, data, keys, shape):
+def argsort(dtype, indices, data, keys, shape, descending=False):
     values, order = arrays.at(data, dtype, shape), arrays.at(indices, np.intp, shape)
-    _submit(lambda: np.copyto(order, values.argsort(kind="stable")))
+    _submit(lambda: np.copyto(order, _order(values, descending)))
+
+
+def _order(values, descending):
+    if descending:  # equal values keep their order, and NaN stays last
+        values = -values if values.dtype.kind == "f" else ~values
+    return values.argsort(kind="stable")
 
 
 def _submit(work):

@@ -43,4 +43,14 @@ EMULATOR_HALF_OPERATOR(+, __hadd)
 EMULATOR_HALF_OPERATOR(-, __hsub)
 EMULATOR_HALF_OPERATOR(*, __hmul)
 EMULATOR_HALF_OPERATOR(/, __hdiv)
+
+#define EMULATOR_HALF_COMPARISON(sign, name) \
+    inline bool name(__half x, __half y) { return float(x) sign float(y); }
+EMULATOR_HALF_COMPARISON(==, __heq)
+EMULATOR_HALF_COMPARISON(!=, __hneu)
+EMULATOR_HALF_COMPARISON(<, __hlt)
+EMULATOR_HALF_COMPARISON(<=, __hle)
+EMULATOR_HALF_COMPARISON(>, __hgt)
+EMULATOR_HALF_COMPARISON(>=, __hge)
+
 EMULATOR_ATOMIC(atomicAdd, __half, old + value)
