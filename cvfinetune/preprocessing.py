@@ -142,9 +142,17 @@ class Preprocessing:
         for i, band in enumerate(self.channel_order):
             pixels = np.frombuffer(image.tobytes("raw", band), np.uint8)
             planes[i] = pixels.reshape(image.height, image.width)
-            planes[i] *= self.white / 255 / self.std[i]
-            planes[i] -= self.mean[i] / self.std[i]
+            planes[i] *= self._scales[i]
+            planes[i] -= self._shifts[i]
         return planes
+
+    @property
+    def _scales(self) -> list[float]:
+        return [self.white / 255 / std for std in self.std]
+
+    @property
+    def _shifts(self) -> list[float]:
+        return [mean / std for mean, std in zip(self.mean, self.std, strict=True)]
 
 
 def as_rgb(image: Image.Image | np.ndarray) -> Image.Image:

@@ -12,7 +12,7 @@ from cvfinetune._ranks import launched_size, world
 from cvfinetune._seeding import globals_restored
 from cvfinetune._storage import RunFolder
 from cvfinetune.auto._collection import Collection
-from cvfinetune.auto._job import Job
+from cvfinetune.auto._job import Job, gpu_precision
 from cvfinetune.auto._record import find_start
 from cvfinetune.auto._request import Request
 from cvfinetune.auto._results import remove_trial_weights
@@ -20,6 +20,7 @@ from cvfinetune.errors import UserError
 from cvfinetune.finetuner import _machine
 from cvfinetune.finetuner._start import claimed_output, resume_command
 from cvfinetune.inference import Predictor, load
+from cvfinetune.kernels._cards import require_gpu
 from cvfinetune.training.extensions._console import show
 
 _Path = str | os.PathLike[str]
@@ -49,6 +50,7 @@ def fit(
     gpu: int = -1,
     precision: str | None = None,
     deterministic: bool = False,
+    no_graph: bool = False,
     overwrite: bool = False,
     resume: bool | _Path = False,
     no_progress: bool = False,
@@ -61,7 +63,7 @@ def fit(
     given = locals()
     asked = {field.name: given[field.name] for field in dataclasses.fields(Request)}
     asked |= {name: asked[name] or None for name in ("skip_bad_images", "only_head")}
-    machine = ("output", "gpu", "deterministic", "overwrite", "resume", "no_progress")
+    machine = ("output", "gpu", "deterministic", "no_graph", "overwrite", "resume", "no_progress")
     folder = run(Request(**asked), {name: given[name] for name in machine}, time.monotonic())
     return load(folder.path, gpu=gpu)
 
@@ -83,7 +85,11 @@ def run(request: Request, machine: dict[str, object], started: float) -> RunFold
     if record:
         request = request.continuing(record.request)
         options = request.options(**machine | {"output": options.output})
-    device = _machine.select_device(options.gpu, world())
+    precisions = []
+    if (gpu := options.gpu[0]) >= 0:
+        require_gpu(gpu)
+        precisions = [gpu_precision(request, record, gpu), "fp32"]  # the second is for the scores
+    device = _machine.select_device(options, world(), *precisions)
     with chainer.using_device(device), globals_restored():
         job = Job(request, options, device, record)
         with kernels.using_precision(job.precision, device.xp, deterministic=options.deterministic):

@@ -28,6 +28,7 @@ from cvfinetune.finetuner import _input, _machine
 from cvfinetune.finetuner._effects import gains_from_bfloat16
 from cvfinetune.finetuner._initial_weights import find_weights
 from cvfinetune.inference._evaluation import percent
+from cvfinetune.kernels._cards import gains_from_mixed
 from cvfinetune.models import Model, ModelFactory
 from cvfinetune.options import Options
 from cvfinetune.training.extensions._console import show
@@ -47,10 +48,10 @@ class Job:
         self._model = _backbone(request, options, photos.class_names).to_device(device)
         most = min(_VAL_FRACTION, _MOST_HELD_OUT / len(photos.photos))
         self._fraction = request.val_fraction or most
-        fastest = "bf16" if gains_from_bfloat16(self._model, device.xp) else "fp32"
-        self.precision = record.plan["precision"] if record else request.precision or fastest
-        if self.precision == "bf16" and device.xp is not np and not request.precision:
-            self.precision = "fp32"  # the run began on a CPU
+        if device.xp is np:
+            self.precision = _cpu_precision(request, record, self._model)
+        else:
+            self.precision = gpu_precision(request, record, device.device.id)
         show(f"{len(photos.photos):,} photos in {len(photos.class_names):,} classes")
 
     def new_record(self, started: float) -> Record:
@@ -126,6 +127,22 @@ class Job:
         holdout.write(folder.split, photos.photos)
         write_text(kept, json.dumps(holdout.is_held))
         return holdout.is_held
+
+
+def gpu_precision(request: Request, record: Record | None, gpu: int) -> str:
+    if request.precision:
+        return request.precision
+    if record:  # it may have begun on a CPU
+        return "fp32" if record.plan["precision"] == "bf16" else record.plan["precision"]
+    return "mixed" if gains_from_mixed(gpu) else "fp32"
+
+
+def _cpu_precision(request: Request, record: Record | None, model: Model) -> str:
+    if request.precision:
+        return request.precision
+    if record:  # it may have begun on a GPU
+        return "fp32" if record.plan["precision"] == "mixed" else record.plan["precision"]
+    return "bf16" if gains_from_bfloat16(model, np) else "fp32"
 
 
 def _backbone(request: Request, options: Options, class_names: list[str]) -> Model:

@@ -17,7 +17,7 @@ from cvfinetune._storage import replacing
 from cvfinetune.errors import UserError
 from cvfinetune.finetuner import Finetuner
 from cvfinetune.optimizer_hooks._optimizer import rate_name
-from cvfinetune.optimizers._update import Diverged
+from cvfinetune.optimizers._divergence import Diverged
 from cvfinetune.training.extensions import Freeze
 
 _logger = logging.getLogger(__name__)
@@ -105,6 +105,7 @@ def _sweep(tuner: Finetuner, rates: list[float]) -> RateSweep:
             observation: dict[str, Any] = {}
             with trainer.reporter.scope(observation), np.errstate(all="ignore"):
                 tuner.updater.update()
+            tuner.opt.update.settle()
             if "main/loss" not in observation:
                 raise UserError("lr-find needs a classifier that reports its `loss`.")
             losses.append(float(chainer.as_array(observation["main/loss"])))

@@ -19,7 +19,7 @@ from cvfinetune.features import Features, View
 from cvfinetune.models import Model
 from cvfinetune.models._base import infer
 from cvfinetune.models._weights import Weights
-from cvfinetune.optimizers._update import Diverged
+from cvfinetune.optimizers._divergence import Diverged
 from cvfinetune.options import Options
 from cvfinetune.training.extensions._console import show
 

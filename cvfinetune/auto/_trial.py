@@ -26,6 +26,8 @@ def weights_of(model: Model) -> Weights:
 class TrialRun(Finetuner):
     """Trains the model of `start` in `folder`, or goes on with what is there."""
 
+    _suggests_precision = False  # fit has chosen
+
     def __init__(
         self,
         base: Options,
@@ -71,6 +73,7 @@ def _recipe(trial: Trial, model: Model, output: Path, balanced: bool) -> dict[st
     return {
         "output": str(output),
         "resume": "auto",
+        "resume_options": "given",  # on another device, the precision may have to change
         "overwrite": False,
         "weights": None,
         "val_fraction": None,

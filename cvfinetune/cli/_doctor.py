@@ -1,14 +1,16 @@
-"""Show versions, devices and back ends, and check each kernel against Chainer's own result."""
+"""Show versions, devices and back ends, and check each fast path against Chainer's own result."""
 
-import json
 import platform
-import signal
-import subprocess
 import sys
 from importlib import metadata
+from typing import TYPE_CHECKING
 
 import cvfinetune
 from cvfinetune.cli._shared import Parser, show
+from cvfinetune.errors import UserError
+
+if TYPE_CHECKING:
+    from cvfinetune.kernels._examination import Finding
 
 _PACKAGES = (
     *("numpy", "pillow", "onednn-cpu-gomp", "cupy-cuda12x", "cupy-cuda13x", "nvidia-cudnn-cu12"),
@@ -33,32 +35,62 @@ def main(argv: list[str]) -> None:
                 purpose, extra = _EXTRAS[name]
                 show(f'{name} is missing. {purpose}: pip install ".[{extra}]" in the checkout.')
 
-    healthy = _check(-1, "onednn", args.debug)
-    if args.gpu != -1:
-        healthy &= _check(args.gpu, "cudnn", args.debug)
-    show("\nNo kernel failed." if healthy else "\nA kernel failed. Avoid it with --backend.")
-    if not healthy:
+    faults = []
+    if _has_fault(_check_cpu()):
+        faults.append("A kernel of the CPU failed. Avoid it with --backend chainer.")
+    if args.gpu != -1 and _has_fault(_check_gpu(args.gpu)):
+        faults.append("A fast path of the GPU failed. Runs leave it out by themselves.")
+    show("\n" + ("\n".join(faults) or "No kernel failed."))
+    if faults:
         sys.exit(1)
 
 
-def _check(gpu: int, backend: str, debug: bool) -> bool:
-    """Passes on what a child process finds, so that a crash there ends as a line of the report."""
-    show("\nCPU" if gpu == -1 else f"\nGPU {gpu}")
-    command = [sys.executable, "-P", "-m", f"{__package__}._doctor_child", str(gpu), backend]
-    child = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
-    healthy, step = True, "the start"
-    for line in child.stdout.splitlines():
-        match json.loads(line) if line.startswith('["') else line:
-            case ["step", step]:
-                pass
-            case [kind, text]:
-                show(f"  {text}")
-                healthy &= kind != "failed"
-    if status := child.returncode:
-        how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-        show(f"    CRASHED at {step} ({how})")
-        healthy = False
-    if debug or not healthy:
-        for line in child.stderr.splitlines()[None if debug else -5 :]:
-            show(f"      {line}")
-    return healthy
+def _check_cpu() -> "list[Finding]":
+    import numpy as np
+
+    from cvfinetune import kernels
+    from cvfinetune.kernels._examination import examine
+    from cvfinetune.kernels._verdicts import UNIT_PATHS
+
+    show(f"\nCPU\n  {(described := kernels.describe_backend(np))}")
+    if described.startswith("Chainer"):
+        show("  On x86-64 Linux, pip install onednn-cpu-gomp==2023.2.0. It also needs libgomp.")
+    return _shown("fp32", examine(-1, "auto", "fp32", UNIT_PATHS))
+
+
+def _check_gpu(gpu: int) -> "list[Finding]":
+    from cvfinetune.kernels import _cards, _verdicts
+
+    show(f"\nGPU {gpu}")
+    try:
+        _cards.require_gpu(gpu)
+    except UserError as error:
+        show(f"  Not available. {error}")
+        return []
+    import cupy
+
+    from cvfinetune.kernels.cuda import library_versions
+
+    driver = cupy.cuda.runtime.driverGetVersion()
+    show(f"  The driver supports CUDA {driver // 1000}.{driver % 1000 // 10}.")
+    for number in range(_cards.gpu_count()):
+        card = _cards.Card.numbered(number)
+        show(f"  GPU {number}: {card}, {card.memory / 2**30:.0f} GiB")
+    show(f"  {', '.join(library_versions())}")
+    has_tf32, found = _cards.Card.numbered(gpu).capability >= 80, []
+    for precision in ("fp32", *["tf32"] * has_tf32, "mixed"):
+        found += _shown(precision, _verdicts.findings(gpu, precision, renew=True))
+    show(f"  The verdicts are kept in {_verdicts.verdict_folder()}")
+    return found
+
+
+def _shown(precision: str, findings: "list[Finding]") -> "list[Finding]":
+    show(f"  {precision}")
+    for path, problem, cases, error, *_ in findings:
+        agreement = f"{cases} case{'s agree' if cases > 1 else ' agrees'} to {error:.0e}"
+        show(f"    {path:15}{problem or agreement}")
+    return findings
+
+
+def _has_fault(findings: "list[Finding]") -> bool:
+    return any(finding.problem and finding.is_fault for finding in findings)

@@ -62,9 +62,10 @@ def _parser() -> Parser:
     machine.add_argument(
         "--precision",
         choices=("fp32", "tf32", "mixed", "bf16"),
-        help="default: bf16 where it is faster",
+        help="default: mixed on a GPU and bf16 on a CPU, where they are faster",
     )
     switch(machine, "--deterministic", "only GPU algorithms that repeat to the bit")
+    switch(machine, "--no_graph", "launch each GPU step anew, and replay no CUDA graph")
     machine.add_argument("--output", "-o", help="the run's folder (default: .out)")
     switch(machine, "--overwrite", "replace a run in that folder")
     machine.add_argument(

@@ -39,11 +39,6 @@ class Parser(argparse.ArgumentParser):
 def load(args: argparse.Namespace) -> "Predictor":
     from cvfinetune import inference
 
-    if args.gpu != -1:
-        from cvfinetune._ranks import world
-        from cvfinetune.finetuner._machine import select_device
-
-        select_device([args.gpu], world())  # says why a GPU cannot be had
     return inference.load(args.model, model_type=args.model_type, gpu=args.gpu)
 
 

@@ -52,8 +52,28 @@ class ImageDataset(DatasetMixin):
     def transform(self, image: Image.Image) -> np.ndarray:
         if self.augment is None:
             return self.prepare(image)
-        return self.prepare.normalize(self.augment(image, self.prepare))
+        return self.prepare.normalize(self._framed(image))
 
     def label(self, uuid: str) -> int:
         index = self.annotations.label(uuid)
         return index if self.rows is None else self.rows[index]
+
+    def _framed(self, image: Image.Image) -> Image.Image:
+        augment, prepare = self.augment, self.prepare
+        return prepare.frame(image) if augment is None else augment(image, prepare)
+
+
+def is_built_in(dataset: object) -> bool:
+    """Whether loading runs none of a user's code, which may hold state or want floats."""
+    return (
+        type(dataset) is ImageDataset
+        and type(dataset.prepare) is Preprocessing
+        and (dataset.augment is None or type(dataset.augment) is Augmentation)
+        and not any(callable(getattr(ImageDataset, name, None)) for name in vars(dataset))
+    )
+
+
+def example_in_bytes(dataset: ImageDataset, i: int) -> tuple[np.ndarray, np.int32]:
+    """A built-in dataset's example before it is normalised: uint8 of shape (S, S, 3)."""
+    uuid = dataset.uuids[i]
+    return np.asarray(dataset._framed(dataset.read(uuid))), np.int32(dataset.label(uuid))

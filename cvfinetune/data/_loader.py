@@ -4,6 +4,7 @@ import itertools
 import logging
 import math
 import os
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -11,6 +12,8 @@ import chainer
 import numpy as np
 
 from cvfinetune._seeding import Stream, generator, globals_restored, seed_globals
+from cvfinetune.data._dataset import example_in_bytes, is_built_in
+from cvfinetune.data._upload import BytesBatch
 from cvfinetune.data._workers import Workers
 from cvfinetune.errors import UserError
 
@@ -28,6 +31,7 @@ class _Task(NamedTuple):
     start: int
     stop: int
     train: bool
+    in_bytes: bool
 
 
 class _Step(NamedTuple):
@@ -65,6 +69,8 @@ class Loader(chainer.dataset.Iterator):
 
     resumes_exactly = True
     _workers: Workers | None = None
+    _prefers_bytes = False  # for `upload_batch`
+    _on_batch: Callable[[float], None] | None = None  # gets the seconds that it took to come
 
     def __init__(
         self,
@@ -118,18 +124,19 @@ class Loader(chainer.dataset.Iterator):
         first = 0 if self.repeat else self.rank * self.batch_size
         return len(range(first, self._epoch_size, self.batch_size * self.n_ranks))
 
-    def __next__(self) -> list[Any]:
-        train = self.repeat and bool(chainer.config.train)
+    def __next__(self) -> Any:
+        started, in_bytes = time.perf_counter(), self._prefers_bytes and is_built_in(self.dataset)
+        how = self.repeat and bool(chainer.config.train), in_bytes
         upcoming = self._upcoming_steps()
         if (due := next(upcoming, None)) is None:
             raise StopIteration
         epoch, step = due
         if self.n_jobs:
-            later = (task for each in upcoming for task in self._tasks(*each, train))
-            batch = self._load_in_workers(self._tasks(epoch, step, train), later)
+            later = (task for each in upcoming for task in self._tasks(*each, *how))
+            batch = self._load_in_workers(self._tasks(epoch, step, *how), later)
         else:
             with globals_restored():
-                batch = self._load(_Task(epoch, step.start, step.stop, train))
+                batch = self._load(_Task(epoch, step.start, step.stop, *how))
 
         self.previous_epoch_detail = self.epoch_detail
         self.global_batch_size = step.end - self.current_position
@@ -137,7 +144,9 @@ class Loader(chainer.dataset.Iterator):
         self.is_new_epoch = self._step_at(step.end) is None
         self.epoch += self.is_new_epoch
         self.current_position = 0 if self.is_new_epoch else step.end
-        return batch
+        if self._on_batch:
+            self._on_batch(time.perf_counter() - started)
+        return BytesBatch(batch, self.dataset.prepare) if in_bytes else batch
 
     def finalize(self) -> None:
         """End the workers. A further batch starts new ones."""
@@ -194,7 +203,11 @@ class Loader(chainer.dataset.Iterator):
                 place = position if self._sampler else index
                 seed_globals(self.seed, Stream.EXAMPLE, task.epoch, place)
                 try:
-                    examples.append(self.dataset[index])
+                    examples.append(
+                        example_in_bytes(self.dataset, index)
+                        if task.in_bytes
+                        else self.dataset[index]
+                    )
                 except StopIteration as error:  # the caller would take it for the end of the data
                     raise RuntimeError(f"Example {index} raised StopIteration.") from error
         return examples
@@ -214,10 +227,10 @@ class Loader(chainer.dataset.Iterator):
         # All workers share each batch: the first comes soon, and more workers need no more memory.
         return min(math.ceil(self.batch_size / self.n_jobs), _MAX_EXAMPLES_PER_TASK)
 
-    def _tasks(self, epoch: int, step: _Step, train: bool) -> list[_Task]:
+    def _tasks(self, epoch: int, step: _Step, *how: bool) -> list[_Task]:
         size = self._examples_per_task
         starts = range(step.start, step.stop, size)
-        return [_Task(epoch, start, min(start + size, step.stop), train) for start in starts]
+        return [_Task(epoch, start, min(start + size, step.stop), *how) for start in starts]
 
     def _load_in_workers(self, due: list[_Task], later: Iterator[_Task]) -> list[Any]:
         try:

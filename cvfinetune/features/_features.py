@@ -1,27 +1,33 @@
 """The outputs of a model's lower stages, from the cache or else computed and put there."""
 
+import collections
+import contextlib
 import hashlib
+import itertools
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import chainer
 import numpy as np
-from PIL import Image
 from tqdm import tqdm
 
 from cvfinetune import kernels
 from cvfinetune._seeding import Stream, globals_restored, seed_globals
 from cvfinetune._storage import state_of
 from cvfinetune.data import Augmentation, read_image
+from cvfinetune.data._upload import normalized_on
 from cvfinetune.features._cache import FeatureCache, content_digest
 from cvfinetune.kernels._precision import arithmetic
 from cvfinetune.models import Model
-from cvfinetune.models._base import infer
+from cvfinetune.models._base import infer, infer_on_device
 
 _VERSION = 1  # raise it when the same key would come to mean other numbers
 _CPU_BATCH, _GPU_BATCH = 8, 32
+_BATCHES_AHEAD = 2
+_HOST = chainer.backend.CpuDevice()
 
 
 class View(NamedTuple):
@@ -58,7 +64,10 @@ class Features:
     def __getitem__(self, view: View) -> np.ndarray:
         """Maps and tokens are float16 where that holds them, and vectors float32."""
         stored = self.cache.read(self._key(self.stage, view))
-        return self._computed([view])[0] if stored is None else stored
+        if stored is None:
+            (images,) = self._framed_batches([[view]])
+            (stored,) = self._stored([view], images)
+        return stored
 
     def missing(self, views: Iterable[View]) -> list[View]:
         """Those that would have to be computed."""
@@ -76,50 +85,69 @@ class Features:
 
     def compute(self, views: Sequence[View]) -> dict[str, np.ndarray]:
         """One batch's outputs by stage, without the cache."""
-        with ThreadPoolExecutor(min(kernels.available_threads(), 8)) as threads:
-            images = list(threads.map(self._read, views))
-        size = self.model.preprocessing.size
-        # Kernels round by the batch's shape, and the bits must not depend on what was missing.
-        x = np.zeros((self.batch_size, 3, size, size), np.float32)
-        for n, (view, image) in enumerate(zip(views, images, strict=True)):
-            x[n] = self._framed(view, image)
-        outputs, start = {}, None
-        for stage in self._keys:
-            x = infer(self.model, x, stage, start)
-            outputs[stage], start = x[: len(views)], self.model.stage_after(stage)
-        return outputs
+        (images,) = self._framed_batches([views])
+        return {stage: _HOST.send(x).copy("K") for stage, x in self._outputs(images).items()}
 
     def _compute_all(self, views: list[View], take: Callable[[View, np.ndarray], None]) -> None:
         hidden = None if self._progress and views else True  # None: unless it is a terminal
+        size = self.batch_size
+        batches = [views[start : start + size] for start in range(0, len(views), size)]
         with (
             kernels.fixed_weights(),
             tqdm(None, "features", len(views), leave=False, unit="photo", disable=hidden) as bar,
+            contextlib.closing(self._framed_batches(batches)) as framed,
         ):
-            for start in range(0, len(views), self.batch_size):
-                batch = views[start : start + self.batch_size]
-                for view, output in zip(batch, self._computed(batch), strict=True):
+            for batch, images in zip(batches, framed, strict=True):
+                for view, output in zip(batch, self._stored(batch, images), strict=True):
                     take(view, output)
                 bar.update(len(batch))
 
-    def _computed(self, views: Sequence[View]) -> list[np.ndarray]:
-        outputs = {stage: list(map(_compact, x)) for stage, x in self.compute(views).items()}
+    def _stored(self, views: Sequence[View], images: list[np.ndarray]) -> list[np.ndarray]:
+        outputs = {stage: _compact(x) for stage, x in self._outputs(images).items()}
         for stage, arrays in outputs.items():
             for view, array in zip(views, arrays, strict=True):
                 self.cache.write(self._key(stage, view), array)
         return outputs[self.stage]
 
-    def _read(self, view: View) -> Image.Image:
-        prepare, augment = self.model.preprocessing, self._augment
-        min_side = augment.min_side(prepare) if augment and view.number else prepare.min_side
-        return read_image(view.path, min_side)
+    def _outputs(self, images: list[np.ndarray]) -> dict[str, Any]:
+        """By stage, on the model's device."""
+        model, how = self.model, arithmetic()
+        # Kernels round by the batch's shape, and the bits must not depend on what was missing.
+        filled = images + images[-1:] * (self.batch_size - len(images))
+        x, outputs, start = normalized_on(model.device, filled, model.preprocessing), {}, None
+        for stage in self._keys:
+            x = infer_on_device(model, x, stage, start)
+            outputs[stage], start = x[: len(images)], model.stage_after(stage)
+        if how.precision == "mixed" and not model.xp.isfinite(x).all():  # float16 overflowed
+            with kernels.using_precision("fp32", model.xp, deterministic=how.deterministic):
+                return self._outputs(images)
+        return outputs
 
-    def _framed(self, view: View, image: Image.Image) -> np.ndarray:
+    def _framed_batches(
+        self, batches: Sequence[Sequence[View]]
+    ) -> Generator[list[np.ndarray], None, None]:
+        """Images in bytes. While a GPU computes one batch, the cores decode the next ones."""
+        ahead = 0 if self.model.xp is np else _BATCHES_AHEAD
+        with ThreadPoolExecutor(min(kernels.available_threads(), 8)) as threads:
+            started = (threads.map(self._read, views) for views in batches)
+            queue = collections.deque(itertools.islice(started, ahead))
+            for views in batches:
+                queue.extend(itertools.islice(started, 1))
+                yield list(map(self._augmented, views, queue.popleft()))
+
+    def _read(self, view: View) -> Any:
         prepare = self.model.preprocessing
-        if self._augment is None or not view.number:
-            return prepare(image)
+        if self._augment and view.number:
+            return read_image(view.path, self._augment.min_side(prepare))
+        return np.asarray(prepare.frame(read_image(view.path, prepare.min_side)))
+
+    def _augmented(self, view: View, image: Any) -> np.ndarray:
+        """Not in a thread, since it draws from the global generator."""
+        if not (self._augment and view.number):
+            return image
         with globals_restored():
             seed_globals(int(content_digest(view.path)[:15], 16), Stream.VIEW, view.number)
-            return prepare.normalize(self._augment(image, prepare))
+            return np.asarray(self._augment(image, self.model.preprocessing))
 
     def _is_stored(self, view: View) -> bool:
         return all(self.cache.has(self._key(stage, view)) for stage in self._keys)
@@ -133,7 +161,7 @@ def entry_bytes(model: Model, stage: str) -> int:
     """What one view of this stage takes in the cache."""
     size = model.preprocessing.size
     blank = np.zeros((1, 3, size, size), np.float32)
-    return _compact(infer(model, blank, stage)[0]).nbytes + 256
+    return _compact(infer(model, blank, stage))[0].nbytes + 256
 
 
 def _stage_keys(model: Model, wanted: set[str]) -> dict[str, str]:
@@ -153,6 +181,10 @@ def _stage_keys(model: Model, wanted: set[str]) -> dict[str, str]:
     return keys
 
 
-def _compact(output: np.ndarray) -> np.ndarray:
-    fits = output.ndim > 1 and np.abs(output).max() <= np.finfo(np.float16).max
-    return output.astype(np.float16 if fits else np.float32)
+def _compact(outputs: Any) -> list[np.ndarray]:
+    """Each image's output on the host, narrowed on its device, which may be the faster."""
+    if outputs.ndim > 2 and abs(outputs).max() <= np.finfo(np.float16).max:
+        return list(_HOST.send(outputs.astype(np.float16)))
+    if outputs.ndim > 2 and len(outputs) > 1:  # only some may be too large
+        return [_compact(output[None])[0] for output in outputs]
+    return list(_HOST.send(outputs.astype(np.float32)))

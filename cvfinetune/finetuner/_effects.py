@@ -3,8 +3,11 @@
 import logging
 from typing import Any
 
+import numpy as np
+
 from cvfinetune.errors import UserError
 from cvfinetune.kernels._backends import has_bfloat16
+from cvfinetune.kernels._cards import gains_from_mixed
 from cvfinetune.models._vit import VisionTransformer
 from cvfinetune.options import Options
 from cvfinetune.options._combinations import JITTERS
@@ -30,6 +33,12 @@ def gains_from_bfloat16(model: Any, xp: Any) -> bool:
 def check_precision(options: Options, model: Any, xp: Any) -> None:
     if options.precision == "bf16" and not gains_from_bfloat16(model, xp):
         _logger.warning("--precision bf16 has no effect: it needs a transformer, and AVX-512 BF16.")
+
+
+def suggest_precision(options: Options, device: Any) -> None:
+    trains_on_gpu = device.xp is not np and not options.only_eval
+    if trains_on_gpu and options.precision == "fp32" and gains_from_mixed(device.device.id):
+        _logger.info("This card trains much faster with --precision mixed.")
 
 
 def check_data_options(options: Options, model: Any, own_dataset: Any, keeps_head: bool) -> None:

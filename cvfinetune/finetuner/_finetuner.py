@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import chainer
+import numpy as np
 from chainer.training.updaters import StandardUpdater
 
 from cvfinetune import kernels
@@ -22,7 +23,7 @@ from cvfinetune.data import (
     read_annotations,
 )
 from cvfinetune.errors import UserError
-from cvfinetune.finetuner import _effects, _input, _machine, _optimizer, _rows
+from cvfinetune.finetuner import _effects, _feeding, _input, _machine, _optimizer, _rows
 from cvfinetune.finetuner._caching import Caching
 from cvfinetune.finetuner._initial_weights import find_weights
 from cvfinetune.finetuner._saved_options import check_same_data, stored_form
@@ -35,6 +36,7 @@ from cvfinetune.optimizers import LossScale, Mixing, Update
 from cvfinetune.options import Options
 from cvfinetune.options._combinations import JITTERS
 from cvfinetune.options._own import own_flags
+from cvfinetune.options._values import DefaultJobs
 from cvfinetune.training import Evaluator, Trainer
 
 _logger = logging.getLogger(__name__)
@@ -51,6 +53,7 @@ class Finetuner:
     """
 
     _cross_entropy = CrossEntropy
+    _suggests_precision = True
     val_data: Any
     val_iter: Any
 
@@ -84,7 +87,8 @@ class Finetuner:
         self.opts = argparse.Namespace(**vars(opts)) if isinstance(opts, Options) else opts
         self.options = Options.of(self.opts)
         self._ranks = _machine.join_ranks(self.options, mpi, comm)
-        self.device = _machine.select_device(self.options.gpu, self._ranks)
+        self.device = _machine.select_device(self.options, self._ranks, self.options.precision)
+        self._cores = _feeding.cores_of_rank(self._ranks)
         self._start = self._ranks.from_first(self._plan_start)
         self._settle(**self._start.settled)
         with self._computing():
@@ -135,7 +139,8 @@ class Finetuner:
         size = (options.update_size if train else None) or options.batch_size
         kwargs: dict[str, Any] = {"repeat": train, "shuffle": train}
         if issubclass(self.iterator_cls, Loader):
-            kwargs |= {"seed": options.seed, "n_jobs": options.n_jobs}
+            n_jobs = _feeding.worker_count(options, dataset, self.device, self._cores)
+            kwargs |= {"seed": options.seed, "n_jobs": n_jobs}
             if train or issubclass(self.evaluator_cls, Evaluator):  # others can't add ranks up
                 kwargs |= {"rank": ranks.rank, "n_ranks": ranks.size}
         elif ranks.size > 1 or options.n_jobs:
@@ -192,6 +197,9 @@ class Finetuner:
                 trainer.test = self._test
             if caching:
                 stack.enter_context(caching.serving())
+            elif self.device.xp is not np and isinstance(self.train_iter, Loader):
+                watch = _feeding.LoaderWatch(self.train_iter, self.device, self._cores)
+                self.train_iter._on_batch = watch
             stack.callback(self.val_iter.finalize)
             trainer.run(options.init_eval)
 
@@ -207,6 +215,8 @@ class Finetuner:
         smoothing = self.options.label_smoothing
         self._loss: Any = hinge if self.options.l1_loss else self._cross_entropy(smoothing)
         self._make_parts()
+        _feeding.send_bytes(self.updater, self.train_iter, self.device)
+        _feeding.send_bytes(self.evaluator, self.val_iter, self.device)
         _logger.info(
             "%s at %d px on %s: %d classes, %d training and %d validation images, seed %d",
             *(self.options.model_type, self.options.input_size, self.options.dataset),
@@ -215,6 +225,8 @@ class Finetuner:
         )
         ranks = f", on each of {self._ranks.size} ranks" if self._ranks.size > 1 else ""
         _logger.info("Back end: %s%s", kernels.describe_backend(self.device.xp), ranks)
+        if self._suggests_precision:
+            _effects.suggest_precision(self.options, self.device)
 
     def _plan_start(self) -> Start:
         return plan_start(self.options)
@@ -352,12 +364,15 @@ class Finetuner:
             mixing=mixing if mixing.mixup or mixing.cutmix else None,
             loss_scale=LossScale() if options.precision == "mixed" else None,
             is_filler=lambda: getattr(self.train_iter, "is_filler", False),
+            graph=not options.no_graph,
         )
 
     def _claim_output(self, stack: contextlib.ExitStack) -> str:
         folder = stack.enter_context(claimed_output(self.options, self._start))
         if not (self.options.only_eval and folder.results()):  # the record of that run stays
             settings = stored_form(self.opts) | {"output": str(folder.path)}
+            if isinstance(self.options.n_jobs, DefaultJobs) and "n_jobs" not in own_flags(settings):
+                settings["n_jobs"] = getattr(self.train_iter, "n_jobs", 0)
             write_yaml(folder.meta / "args.yml", settings)
             write_yaml(folder.meta / "versions.yml", _machine.versions(self.device))
             if self._held_out and not (self._start.checkpoint and folder.split.exists()):

@@ -14,6 +14,8 @@ import cvfinetune
 from cvfinetune import kernels
 from cvfinetune._ranks import Ranks, join, launched_size, world
 from cvfinetune.errors import UserError, first_few
+from cvfinetune.kernels._backends import open_gpu
+from cvfinetune.kernels._cards import gpu_count
 from cvfinetune.options import Options
 from cvfinetune.training.extensions._snapshot import Interrupted
 
@@ -23,15 +25,12 @@ def join_ranks(options: Options, mpi: bool, comm: Any) -> Ranks:
         return world()
     on_gpu = -1 not in options.gpu
     if on_gpu:
-        _gpu_count()
+        gpu_count()
     ranks = join(on_gpu=on_gpu, comm=comm)
     for name, values in _differences(options, ranks):
         raise UserError(f"The ranks of one job need the same --{name}, but have {values}.")
     if "OMP_NUM_THREADS" not in os.environ:
-        # A launcher may have pinned ranks to cores of their own already.
-        cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
-        sharing = ranks.gather((platform.node(), cores)).count((platform.node(), cores))
-        threads = max(kernels.available_threads() // sharing, 1)
+        threads = max(kernels.available_threads() // ranks_sharing_cores(ranks), 1)
         kernels.set_threads(threads)
         threadpoolctl.threadpool_limits(threads, "blas")
     return ranks
@@ -44,8 +43,18 @@ def _differences(options: Options, ranks: Ranks) -> Iterator[tuple[str, str]]:
             yield name, first_few(theirs[name] for theirs in everyone)
 
 
-def select_device(ids: list[int], ranks: Ranks) -> chainer.backend.Device:
-    """The CPU, or the GPU of this local rank. A GPU that cannot be had is an error."""
+def ranks_sharing_cores(ranks: Ranks) -> int:
+    """A launcher may have pinned ranks to cores of their own already."""
+    cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
+    return ranks.gather((platform.node(), cores)).count((platform.node(), cores))
+
+
+def select_device(options: Options, ranks: Ranks, *precisions: str) -> chainer.backend.Device:
+    """The CPU, or the GPU of this local rank, checked for these precisions.
+
+    A GPU that cannot be had is an error.
+    """
+    ids = options.gpu
     flag = f"-g {' '.join(map(str, ids))}"
     if len(ids) > 1 and (-1 in ids or len(set(ids)) < len(ids)):
         raise UserError(f"{flag}: give -1 for the CPU, or different GPU ids.")
@@ -56,7 +65,7 @@ def select_device(ids: list[int], ranks: Ranks) -> chainer.backend.Device:
             f"Several GPUs need one process each. Put mpiexec before the command:\n"
             f"  mpiexec -n {len(ids)} cvfinetune train ... {flag}"
         )
-    count = _gpu_count()
+    count = gpu_count()
     # A scheduler that shows each rank only its own GPU calls them all 0.
     if len(ids) != ranks.local_size and not (ids == [0] and count == 1 and _isolated(ranks)):
         raise UserError(
@@ -64,9 +73,8 @@ def select_device(ids: list[int], ranks: Ranks) -> chainer.backend.Device:
         )
     if max(ids) >= count:
         raise UserError(f"{flag}: this machine's GPUs are 0 to {count - 1}.")
-    device = chainer.get_device(ids[ranks.local_rank % len(ids)])
-    device.use()
-    return device
+    with kernels.using_backend(options.backend, required=False):
+        return open_gpu(ids[ranks.local_rank % len(ids)], *precisions)
 
 
 def _isolated(ranks: Ranks) -> bool:
@@ -74,32 +82,6 @@ def _isolated(ranks: Ranks) -> bool:
 
     seen = ranks.gather((platform.node(), cupy.cuda.Device(0).pci_bus_id))
     return len(set(seen)) == len(seen)
-
-
-def _gpu_count() -> int:
-    otherwise = "Or train on the CPU with -g -1."
-    try:
-        import cupy
-    except ImportError as error:
-        absent = isinstance(error, ModuleNotFoundError) and error.name == "cupy"
-        problem = "is not installed" if absent else f"cannot be imported ({str(error).strip()})"
-        raise UserError(
-            f"-g needs CuPy, which {problem}. Install cvfinetune with the extra for your driver, "
-            f'such as pip install ".[cuda12]" or ".[cuda13]" in its checkout. {otherwise}'
-        ) from error
-    try:
-        count = cupy.cuda.runtime.getDeviceCount()
-    except cupy.cuda.runtime.CUDARuntimeError as error:
-        raise UserError(
-            f"-g: CuPy finds no GPU ({error}). Check nvidia-smi and CUDA_VISIBLE_DEVICES. "
-            + otherwise
-        ) from error
-    if not chainer.backends.cuda.available:
-        raise UserError(
-            f"-g: CuPy lacks CUDA's libraries ({chainer.backends.cuda._resolution_error}). "
-            f"Install cvfinetune's cuda12 or cuda13 extra, which brings them. {otherwise}"
-        )
-    return count
 
 
 @contextlib.contextmanager

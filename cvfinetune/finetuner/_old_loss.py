@@ -7,7 +7,7 @@ import chainer.functions as F
 import numpy as np
 
 from cvfinetune.models import CrossEntropy
-from cvfinetune.models._loss import check_label
+from cvfinetune.models._loss import check_labels, weights_beside
 
 
 class OldCrossEntropy(CrossEntropy):
@@ -17,10 +17,9 @@ class OldCrossEntropy(CrossEntropy):
         if not (kwargs := {name: value for name, value in kwargs.items() if value is not None}):
             return super().__call__(logits, labels)
         if "ignore_label" not in kwargs:
-            check_label(int(chainer.as_array(labels).min()), logits.shape[1])
-            check_label(int(chainer.as_array(labels).max()), logits.shape[1])
+            check_labels(chainer.as_array(labels), logits.shape[1])
         if self.class_weights is not None:
-            weights = logits.xp.asarray(self.class_weights, np.float32)
+            weights = weights_beside(logits, self.class_weights)
             kwargs["class_weight"] = weights * kwargs.get("class_weight", 1)
         logits = F.cast(logits, np.float32)
         loss = F.softmax_cross_entropy(logits, labels, **kwargs)

@@ -6,6 +6,8 @@ from pathlib import Path
 from cvfinetune._storage import Archive, RunFolder
 from cvfinetune.errors import UserError
 from cvfinetune.inference._predictor import Predictor
+from cvfinetune.kernels._backends import open_gpu
+from cvfinetune.kernels._precision import arithmetic
 from cvfinetune.models import ModelFactory
 from cvfinetune.models._hub import fetch_weights, is_hub_id
 from cvfinetune.models._weights import Weights
@@ -20,6 +22,7 @@ def load(
         model_type: The model, for a file that does not name its own.
         gpu: The GPU's id, or -1 for the CPU.
     """
+    device = open_gpu(gpu, arithmetic().precision) if gpu >= 0 else None
     path = Path(source).expanduser()
     run: RunFolder | None = None
     if (path / "config.json").is_file() and not RunFolder(path).results():
@@ -39,8 +42,8 @@ def load(
         raise UserError(f"{path} does not exist. Give a run folder or a weights file.")
 
     model = ModelFactory._from_weights(weights, model_type)
-    if gpu >= 0:
-        model.to_device(gpu)
+    if device:
+        model.to_device(device)
     predictor = Predictor(model)
     predictor._source, predictor._run = weights.source, run
     predictor._has_head = weights.description.get("has_head", True)

@@ -26,10 +26,10 @@ class BatchNormalization(L.BatchNormalization):
 
 class Linear(L.Linear):
     def forward(self, x: Any, n_batch_axes: int = 1) -> chainer.Variable:
-        if _half.is_on():
-            return _half.like(_half.multiply(x, self, n_batch_axes), x)
-        y = _links.multiply(chainer.as_variable(x), self) if n_batch_axes == 1 else None
-        return super().forward(x, n_batch_axes) if y is None else y
+        y = _links.multiply(x, self) if n_batch_axes == 1 else None
+        if y is None and _half.is_on():
+            y = _half.multiply(x, self, n_batch_axes)
+        return super().forward(x, n_batch_axes) if y is None else _half.like(y, x)
 
 
 ACCELERATED = {

@@ -12,12 +12,15 @@ import chainer
 import numpy as np
 
 from cvfinetune.errors import UserError, nearest
-from cvfinetune.kernels._precision import arithmetic
+from cvfinetune.kernels._cards import Card, require_gpu
+from cvfinetune.kernels._precision import arithmetic, refuse_missing_precision
 from cvfinetune.kernels._protocol import Array, Backend
+from cvfinetune.kernels._verdicts import PATHS, has_passed, left_out
 
-# Each back end is the package of its name beside this file, and serves one array module.
+# For each back end: its package beside this file, and the array module that it serves.
+_PACKAGES = {"onednn": "onednn", "cudnn": "cuda"}
 _ARRAY_MODULES = {"onednn": "numpy", "cudnn": "cupy"}
-_AUTOMATIC = {"numpy": "onednn"}  # cuDNN joins once its tests have passed on a GPU
+_AUTOMATIC = {module: name for name, module in _ARRAY_MODULES.items()}
 
 _selected = ContextVar("backend", default="auto")
 
@@ -27,13 +30,14 @@ def using_backend(name: str, *, required: bool = True) -> Iterator[None]:
     """Selects the back end inside the block.
 
     "auto", the default, is the fastest that can be had. "chainer" makes the units call their
-    links. Where a named back end cannot be had, that is an error if it is `required`. Otherwise
-    the units call their links, and `describe_backend` says why.
+    links, and turns a GPU's other fast paths off. Where a named back end cannot be had,
+    that is an error if it is `required`. Otherwise the units call their links, and
+    `describe_backend` says why.
     """
     names = ["auto", "chainer", *_ARRAY_MODULES]
     if name not in names:
         raise UserError(f"There is no back end {name!r}. {nearest(name, names)}")
-    if required and name in _ARRAY_MODULES and isinstance(reason := _load(name), str):
+    if required and name in _ARRAY_MODULES and (reason := _lack(name)):
         raise UserError(f"The back end {reason}. Use --backend auto.")
     token = _selected.set(name)
     try:
@@ -49,7 +53,9 @@ def describe_backend(xp: ModuleType) -> str:
     precision = arithmetic().precision
     if xp is chainer.backends.cuda.cupy:
         runtime = xp.cuda.runtime
-        card = runtime.getDeviceProperties(runtime.getDevice())["name"].decode()
+        if not isinstance(backend, str) and (unused := [p for p in PATHS if not has_passed(p)]):
+            parts.append(f"without {' and '.join(unused)}")
+        card = Card.numbered(runtime.getDevice()).name
         major, minor = divmod(runtime.runtimeGetVersion() // 10, 100)
         parts += [card, f"CuPy {xp.__version__}", f"CUDA {major}.{minor}", precision]
     elif precision != "fp32":
@@ -60,6 +66,27 @@ def describe_backend(xp: ModuleType) -> str:
 def has_bfloat16(xp: ModuleType) -> bool:
     """Whether the precision "bf16" has any effect on this array module."""
     return getattr(_choose(xp.__name__), "has_bfloat16", bool)()
+
+
+def open_gpu(gpu: int, *precisions: str) -> chainer.backend.Device:
+    """Makes a GPU the current one, or says why it cannot be had.
+
+    The checks that its precisions need come first, since some clusters allow a card one process.
+    """
+    require_gpu(gpu)
+    if not isinstance(_choose("cupy"), str):
+        for precision in precisions:
+            refuse_missing_precision(precision, gpu)
+            left_out(gpu, precision)
+    device = chainer.get_device(gpu)
+    device.use()
+    return device
+
+
+def takes_fast_path(path: str, xp: ModuleType) -> bool:
+    """Whether one of a GPU's fast paths is to be taken, on this array module."""
+    is_gpu = xp is chainer.backends.cuda.cupy
+    return is_gpu and not isinstance(_choose("cupy"), str) and has_passed(path)
 
 
 def backend_for(operation: str, *arrays: Array | None) -> Backend | None:
@@ -89,8 +116,19 @@ def _choose(array_module: str) -> Backend | str:
 @functools.cache
 def _load(name: str) -> Backend | str:
     try:
-        backend = cast(Backend, importlib.import_module(f"{__package__}.{name}"))
+        backend = cast(Backend, importlib.import_module(f"{__package__}.{_PACKAGES[name]}"))
         backend.describe()
     except (ImportError, OSError) as error:
         return f"{name} cannot be loaded: {error}"
     return backend
+
+
+def _lack(name: str) -> str | None:
+    """Why the back end is not whole. That of a GPU also works without the library of its name."""
+    if isinstance(backend := _load(name), str):
+        return backend
+    try:
+        getattr(backend, "require", backend.describe)()
+    except OSError as error:
+        return f"{name} cannot be loaded: {error}"
+    return None

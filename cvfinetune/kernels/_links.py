@@ -8,7 +8,7 @@ from typing import Any
 import chainer
 import chainer.functions as F
 
-from cvfinetune.kernels import _nodes
+from cvfinetune.kernels import _half, _nodes
 from cvfinetune.kernels._backends import backend_for
 from cvfinetune.kernels._fixed_weights import kept_for
 from cvfinetune.kernels._protocol import Array, Pair, Refused, Window
@@ -89,6 +89,8 @@ def convolve(
 
     if norm is not None and not _fixed(norm):
         y = _nodes.CentredConvolution(backend, window, relu=False).run(x=x, w=w, b=b)
+        if backend_for("normalize", y.array, *vectors) is None:
+            return finish_by_link(_half.widen(y), norm, residual, relu)
         node = _nodes.Normalization(backend, norm, fixed=False, relu=relu)
         return node.run(x=y, gamma=norm.gamma, beta=norm.beta, residual=residual)
 
@@ -103,6 +105,16 @@ def convolve(
     return _nodes.Convolution(backend, window, relu, kept).run(x=x, w=w, b=b, residual=residual)
 
 
+def finish_by_link(y: Any, norm: Any, residual: Any, relu: bool) -> chainer.Variable:
+    """What follows a convolution, by Chainer's functions."""
+    if norm is not None:
+        y = norm(y)
+    if residual is not None:
+        y = y + _half.widen(residual)
+    y = _half.narrow(y)
+    return F.relu(y) if relu else y
+
+
 @_unless_refused
 def normalize(x: Any, norm: chainer.Link) -> chainer.Variable | None:
     image = plain_image(x)
@@ -115,7 +127,9 @@ def normalize(x: Any, norm: chainer.Link) -> chainer.Variable | None:
     return node.run(x=x, gamma=norm.gamma, beta=norm.beta)
 
 
-def multiply(x: chainer.Variable, link: chainer.Link) -> chainer.Variable | None:
+@_unless_refused
+def multiply(x: Any, link: chainer.Link) -> chainer.Variable | None:
+    x = chainer.as_variable(_half.widen(x))
     if x.ndim < 2 or x.size == 0:
         return None
     width = x.size // len(x)

@@ -10,7 +10,7 @@ import chainer
 import numpy as np
 
 from cvfinetune.errors import UserError
-from cvfinetune.kernels._protocol import Array, Backend, Window
+from cvfinetune.kernels._protocol import Array, Backend, Running, Window
 
 Arrays = dict[str, Array]
 
@@ -82,7 +82,7 @@ class Convolution(_Node):
         self.backend, self.window, self.relu, self.kept = backend, window, relu, kept
 
     def compute(self, x: Array, w: Array, b: Array = None, residual: Array = None) -> Array:
-        x = self.backend.native(x)
+        x, w = self.backend.native(x), self.backend.filters(w, x.dtype, self.kept)
         y = self.backend.convolve(x, w, b, self.window, self.native(residual), self.relu, self.kept)
         self.x_shape, self.w = x.shape, w
         self.x = x if "w" in self.wanted else None
@@ -114,30 +114,25 @@ class CentredConvolution(Convolution):
     """
 
     def gradients(self, gy: Array, earlier: Arrays) -> Arrays:
-        self.wanted.discard("b")
-        xp = chainer.backend.get_array_module(gy)
-        return {"b": xp.zeros(len(self.w), self.w.dtype), **super().gradients(gy, earlier)}
+        found = {}
+        if "b" in self.wanted:
+            self.wanted.remove("b")
+            found["b"] = chainer.backend.get_array_module(gy).zeros(len(self.w), np.float32)
+        return found | super().gradients(gy, earlier)
 
 
 class Normalization(_Node):
     """relu(batch normalisation + residual), which reads or updates the link's statistics."""
 
     def __init__(self, backend: Backend, link: chainer.Link, fixed: bool, relu: bool) -> None:
-        self.backend, self.fixed, self.relu = backend, fixed, relu
-        self.eps, self.decay = float(link.eps), link.decay
-        self.running = link.avg_mean, link.avg_var
+        self.backend, self.relu, self.eps = backend, relu, float(link.eps)
+        decay = None if chainer.config.in_recomputing else link.decay
+        self.running = Running(link.avg_mean, link.avg_var, fixed, decay)
 
     def compute(self, x: Array, gamma: Array, beta: Array, residual: Array = None) -> Array:
-        statistics = self.running if self.fixed else None
-        y, mean, variance, self.saved = self.backend.normalize(
-            self.native(x), gamma, beta, self.eps, statistics, self.native(residual), self.relu
+        y, self.saved = self.backend.normalize(
+            self.native(x), gamma, beta, self.eps, self.running, self.native(residual), self.relu
         )
-        if not self.fixed and not chainer.config.in_recomputing:
-            count = x.size // gamma.size
-            unbiased = variance * (count / max(count - 1, 1))
-            for running, batch in zip(self.running, (mean, unbiased), strict=True):
-                running *= self.decay  # noqa: PLW2901 (in place)
-                running += (1 - self.decay) * batch  # noqa: PLW2901
         return y
 
     def gradients(self, gy: Array, earlier: Arrays) -> Arrays:

@@ -11,6 +11,7 @@ import chainer
 import numpy as np
 
 from cvfinetune.errors import UserError, nearest
+from cvfinetune.kernels._cards import Card
 
 _logger = logging.getLogger(__name__)
 _PRECISIONS = ("fp32", "tf32", "mixed", "bf16")
@@ -40,22 +41,27 @@ def using_precision(
     """
     if precision not in _PRECISIONS:
         raise UserError(f"There is no precision {precision!r}. {nearest(precision, _PRECISIONS)}")
-    if precision == "tf32" and (xp is np or int(xp.cuda.Device().compute_capability) < 80):
-        raise UserError(
-            "--precision tf32 needs a GPU (-g) of compute capability 8.0 or later. "
-            "Use --precision fp32."
-        )
-    if precision == "bf16" and xp is not np:
-        raise UserError("--precision bf16 is for the CPU. On a GPU, use tf32 or mixed.")
+    refuse_missing_precision(precision, -1 if xp is np else xp.cuda.get_device_id())
     with contextlib.ExitStack() as stack:
         stack.callback(_selected.reset, _selected.set(Arithmetic(precision, deterministic)))
         if precision == "mixed":  # the loss scale finds its size by overflowing
             stack.enter_context(np.errstate(over="ignore", invalid="ignore"))
         if xp is not np:
             stack.enter_context(_cublas_tf32(precision == "tf32"))
-            if deterministic and _AtomicSums.name not in chainer.get_function_hooks():
-                stack.enter_context(_AtomicSums())
+            if deterministic and AtomicSums.name not in chainer.get_function_hooks():
+                stack.enter_context(AtomicSums())
         yield
+
+
+def refuse_missing_precision(precision: str, gpu: int) -> None:
+    """For the GPU of this id, or with -1 the CPU."""
+    if precision == "tf32" and (gpu < 0 or Card.numbered(gpu).capability < 80):
+        raise UserError(
+            "--precision tf32 needs a GPU (-g) of compute capability 8.0 or later. "
+            "Use --precision fp32."
+        )
+    if precision == "bf16" and gpu >= 0:
+        raise UserError("--precision bf16 is for the CPU. On a GPU, use tf32 or mixed.")
 
 
 @contextlib.contextmanager
@@ -72,7 +78,7 @@ def _cublas_tf32(enabled: bool) -> Iterator[None]:
         linalg.set_compute_type(np.float32, before)
 
 
-class _AtomicSums(chainer.FunctionHook):
+class AtomicSums(chainer.FunctionHook):
     """Names Chainer's functions whose GPU kernels add in no fixed order. Our models use none."""
 
     name = "cvfinetune.AtomicSums"

@@ -1,7 +1,8 @@
 """What a back end provides: functions on arrays, which know nothing of Chainer.
 
 Images have the shape (N, C, H, W) and filters (K, C / groups, h, w), in any memory order.
-No function changes an argument, and every result is an array that nobody else holds.
+No function changes an argument but `Running`, and every result is an array that nobody else
+holds.
 """
 
 import functools
@@ -42,6 +43,18 @@ class Window(NamedTuple):
         return height, width
 
 
+class Running(NamedTuple):
+    """A link's running statistics. If they are `fixed` they normalise, and not the batch's.
+
+    Otherwise they move towards the batch's in place, keeping the share `decay`, unless it is None.
+    """
+
+    mean: Array
+    variance: Array
+    fixed: bool
+    decay: float | None
+
+
 class Backend(Protocol):
     """A module with these functions. It may leave out those of operations it never covers."""
 
@@ -51,8 +64,7 @@ class Backend(Protocol):
     def covers(self, operation: str, *arrays: Array) -> bool:
         """Whether "convolve", "normalize", "max_pool" or "linear" takes these non-empty arrays.
 
-        The input comes first, then the link's parameters and statistics. A back end that covers
-        "convolve" for an input must cover "normalize" for the result. An image may be float16
+        The input comes first, then the link's parameters and statistics. An image may be float16
         beside float32 parameters, whose gradients are then float32 too.
         """
 
@@ -61,6 +73,9 @@ class Backend(Protocol):
 
         Every image that the functions below get has been through this one.
         """
+
+    def filters(self, w: Array, dtype: Any, kept: dict[Any, Any] | None) -> Array:
+        """w as the functions below take it, beside images of this dtype."""
 
     def convolve(
         self,
@@ -94,14 +109,11 @@ class Backend(Protocol):
         gamma: Array,
         beta: Array,
         eps: float,
-        statistics: tuple[Array, Array] | None,
+        running: Running,
         residual: Array | None,
         relu: bool,
-    ) -> tuple[Array, Array, Array, Any]:
-        """relu(batch normalisation + residual), by the given mean and variance or the batch's.
-
-        Returns the result, the mean, the biased variance, and all that its gradient needs.
-        """
+    ) -> tuple[Array, Any]:
+        """relu(batch normalisation + residual), and all that its gradient needs."""
 
     def normalize_gradients(self, gy: Array, saved: Any) -> tuple[Array, Array, Array, Array]:
         """The gradients of x, gamma, beta and the residual. The last may be gy itself."""

@@ -13,16 +13,19 @@ _MEMBERSHIP = Path("/proc/self/cgroup")
 _chosen: int | None = None
 
 
+def available_cores() -> int:
+    """The cores that CPU affinity and cgroup quotas leave to this process."""
+    has_affinity = hasattr(os, "sched_getaffinity")
+    cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+    return min([cores, *_cgroup_quotas()])
+
+
 def available_threads() -> int:
     """The cores that CPU affinity, cgroup quotas and OMP_NUM_THREADS leave to this process."""
-    if hasattr(os, "sched_getaffinity"):
-        limits = [len(os.sched_getaffinity(0))]
-    else:
-        limits = [os.cpu_count() or 1]
     outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     if outermost.isdecimal() and int(outermost) > 0:
-        limits.append(int(outermost))
-    return min(limits + _cgroup_quotas())
+        return min(available_cores(), int(outermost))
+    return available_cores()
 
 
 def set_threads(n: int) -> None:

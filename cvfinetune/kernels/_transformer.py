@@ -8,9 +8,12 @@ from typing import Any
 import chainer
 import chainer.functions as F
 import chainer.links as L
+import numpy as np
 
+from cvfinetune.kernels import _half, _nodes
 from cvfinetune.kernels import _transformer_nodes as nodes
 from cvfinetune.kernels._backends import backend_for
+from cvfinetune.kernels._constants import constant
 from cvfinetune.kernels._fixed_weights import kept_for
 from cvfinetune.kernels._nodes import needs_gradient
 from cvfinetune.kernels._units import _graph_if_needed, _is_stock, linear
@@ -19,7 +22,7 @@ from cvfinetune.kernels._units import _graph_if_needed, _is_stock, linear
 def layer_norm(x: Any, norm: chainer.Link) -> chainer.Variable:
     """norm(x) for each token, for an `L.LayerNormalization`."""
     with _graph_if_needed([x], norm):
-        return F.reshape(_normalize(_rows(x), norm), x.shape)
+        return F.reshape(_normalize(_rows(x), norm, narrow=False), x.shape)
 
 
 def attention_unit(
@@ -49,11 +52,23 @@ def mlp_unit(
         return F.reshape(_project(hidden, down, scale, residual=rows), x.shape)
 
 
+def resample_grid(grid: Any, down: np.ndarray, across: np.ndarray) -> chainer.Variable:
+    """Tokens of a square grid, row by row, through one constant matrix for each axis."""
+    array = chainer.as_array(grid)
+    if not isinstance(array, np.ndarray) and (backend := backend_for("linear", array)):
+        return _nodes.Linear(backend).run(x=constant(np.kron, down, across), w=F.transpose(grid))
+    xp, side = chainer.backend.get_array_module(array), down.shape[1]
+    down, across = xp.asarray(down, grid.dtype), xp.asarray(across, grid.dtype)
+    grid = F.matmul(down, F.reshape(grid, (side, -1)))
+    grid = F.matmul(across[None], F.reshape(grid, (len(down), side, -1)))
+    return F.reshape(grid, (len(down) * len(across), -1))
+
+
 def _rows(x: Any) -> chainer.Variable:
     return F.reshape(x, (-1, x.shape[-1]))
 
 
-def _normalize(x: chainer.Variable, norm: chainer.Link) -> chainer.Variable:
+def _normalize(x: chainer.Variable, norm: chainer.Link, narrow: bool = True) -> chainer.Variable:
     hooked = "forward" in vars(norm) or norm.local_link_hooks or chainer._get_link_hooks()
     is_stock = type(norm) is L.LayerNormalization and not hooked
     if (
@@ -63,7 +78,9 @@ def _normalize(x: chainer.Variable, norm: chainer.Link) -> chainer.Variable:
     ):
         backend = backend_for("layer_norm", x.array, norm.gamma.array, norm.beta.array)
         if backend is not None:
-            return nodes.LayerNorm(backend, norm.eps).run(x=x, gamma=norm.gamma, beta=norm.beta)
+            return nodes.LayerNorm(backend, norm.eps, narrow).run(
+                x=x, gamma=norm.gamma, beta=norm.beta
+            )
     return norm(x)
 
 
@@ -76,7 +93,8 @@ def _project(
         if (backend := backend_for("project", *arrays)) is not None:
             kept = None if needs_gradient(link.W, link.b, scale) else kept_for(link, id(scale))
             w, b = (link.W, link.b) if scale is None else _scaled(link, scale, kept)
-            return nodes.Projection(backend, kept).run(x=x, w=w, b=b, residual=residual)
+            node = nodes.Projection(backend, kept, narrow=residual is None)
+            return node.run(x=x, w=w, b=b, residual=residual)
     y = linear(x, link) if scale is None else linear(x, link) * scale
     return y if residual is None else y + residual
 
@@ -104,7 +122,7 @@ def _attend(packed: chainer.Variable) -> chainer.Variable:
     """From (N, T, 3, heads, size) to (N, T, heads, size)."""
     if (backend := backend_for("attend", packed.array)) is not None:
         return nodes.Attention(backend).run(x=packed)
-    q, k, v = F.separate(F.transpose(packed, (2, 0, 3, 1, 4)))
+    q, k, v = F.separate(F.transpose(_half.widen(packed), (2, 0, 3, 1, 4)))
     weights = F.softmax(F.matmul(q * q.shape[-1] ** -0.5, k, transb=True), axis=3)
     return F.transpose(F.matmul(weights, v), (0, 2, 1, 3))
 
@@ -112,9 +130,10 @@ def _attend(packed: chainer.Variable) -> chainer.Variable:
 def _gelu(x: chainer.Variable) -> chainer.Variable:
     if (backend := backend_for("gelu", x.array)) is not None:
         return nodes.Gelu(backend).run(x=x)
+    x = _half.widen(x)
     return x * (F.erf(x * 0.5**0.5) + 1) * 0.5
 
 
 def _swiglu(x: chainer.Variable) -> chainer.Variable:
-    gate, value = F.split_axis(x, 2, axis=1)
+    gate, value = F.split_axis(_half.widen(x), 2, axis=1)
     return gate * F.sigmoid(gate) * value

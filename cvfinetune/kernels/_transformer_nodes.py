@@ -2,6 +2,8 @@
 
 from typing import Any, Protocol
 
+import numpy as np
+
 from cvfinetune.kernels._nodes import Arrays, _Node
 from cvfinetune.kernels._protocol import Array
 
@@ -10,16 +12,30 @@ class TokenBackend(Protocol):
     """More functions of a `Backend`, for the operations "layer_norm", "project", "gelu", "attend".
 
     Arguments may be in any memory order. All but those of `attend` have one row for each token.
+    A `narrow` result only feeds a product or an activation, so `mixed` may make it float16.
     """
 
-    def layer_norm(self, x: Array, gamma: Array, beta: Array, eps: float) -> tuple[Array, Any]:
+    def layer_norm(
+        self, x: Array, gamma: Array, beta: Array, eps: float, narrow: bool
+    ) -> tuple[Array, Any]:
         """The result, and all that its gradient needs."""
 
-    def layer_norm_gradients(self, gy: Array, saved: Any) -> tuple[Array, Array, Array]:
-        """The gradients of x, gamma and beta."""
+    def layer_norm_gradients(
+        self, gy: Array, saved: Any, plus: Array | None
+    ) -> tuple[Array, Array, Array]:
+        """The gradients of x, gamma and beta. The first includes `plus`."""
+
+    def factor(self, matrix: Array, kept: Any = None) -> Array:
+        """The matrix as `project` multiplies it."""
 
     def project(
-        self, x: Array, w: Array, b: Array = None, residual: Array = None, kept: Any = None
+        self,
+        x: Array,
+        w: Array,
+        b: Array = None,
+        residual: Array = None,
+        kept: Any = None,
+        narrow: bool = False,
     ) -> Array:
         """x @ w + b + residual. A dict `kept` comes back with the same w each time."""
 
@@ -48,38 +64,41 @@ class _TokenNode(_Node):
 
 
 class LayerNorm(_TokenNode):
-    def __init__(self, backend: Any, eps: float) -> None:
+    def __init__(self, backend: Any, eps: float, narrow: bool) -> None:
         super().__init__(backend)
-        self.eps = float(eps)
+        self.eps, self.narrow = float(eps), narrow
 
     def compute(self, x: Array, gamma: Array, beta: Array) -> Array:
-        y, self.saved = self.kernels.layer_norm(x, gamma, beta, self.eps)
+        y, self.saved = self.kernels.layer_norm(x, gamma, beta, self.eps, self.narrow)
         return y
 
     def gradients(self, gy: Array, earlier: Arrays) -> Arrays:
-        found = self.kernels.layer_norm_gradients(gy, self.saved)
+        found = self.kernels.layer_norm_gradients(gy, self.saved, earlier.pop("x", None))
         return dict(zip(("x", "gamma", "beta"), found, strict=True))
 
 
 class Projection(_TokenNode):
     """x @ w.T + b + residual"""
 
-    def __init__(self, backend: Any, kept: dict[Any, Any] | None) -> None:
+    def __init__(self, backend: Any, kept: dict[Any, Any] | None, narrow: bool) -> None:
         super().__init__(backend)
-        self.kept = kept
+        self.kept, self.narrow = kept, narrow
 
     def compute(self, x: Array, w: Array, b: Array = None, residual: Array = None) -> Array:
+        self.x_is_narrow = x.dtype == np.float16
+        x, w = self.kernels.factor(x), self.kernels.factor(w, self.kept)
         self.x, self.w = x if "w" in self.wanted else None, w
-        return self.kernels.project(x, w.T, b, residual, self.kept)
+        return self.kernels.project(x, w.T, b, residual, self.kept, self.narrow)
 
     def gradients(self, gy: Array, earlier: Arrays) -> Arrays:
         found = {"residual": gy}
         if "b" in self.wanted:
             found["b"] = self.kernels.column_sums(gy)
+        gy = self.kernels.factor(gy)
         if "w" in self.wanted:
             found["w"] = self.kernels.project(gy.T, self.x)
         if "x" in self.wanted:
-            found["x"] = self.kernels.project(gy, self.w)
+            found["x"] = self.kernels.project(gy, self.w, narrow=self.x_is_narrow)
         return found
 
 

@@ -38,12 +38,7 @@ def _conv_unit(x: Any, conv: Any, norm: Any, residual: Any, relu: bool) -> chain
             return y
     with _graph_if_needed([x, residual], conv, norm):
         y = _half.convolve(x, conv) if stock and _half.is_on() else conv(_half.widen(x))
-        if norm is not None:
-            y = norm(y)
-        if residual is not None:
-            y = y + _half.widen(residual)
-        y = _half.narrow(y)
-        return F.relu(y) if relu else y
+        return _links.finish_by_link(y, norm, residual, relu)
 
 
 def max_pool(
@@ -70,10 +65,8 @@ def global_average_pool(x: Any) -> chainer.Variable:
 def linear(x: Any, link: chainer.Link) -> chainer.Variable:
     """link(x), for an `L.Linear`. In mixed precision the product is float16, the result not."""
     stock = _is_stock(link, L.Linear)
-    if stock and not _half.is_on():
-        y = _links.multiply(chainer.as_variable(x), link)
-        if y is not None:
-            return y
+    if stock and (y := _links.multiply(x, link)) is not None:
+        return y
     with _graph_if_needed([x], link):
         return _half.multiply(x, link) if stock and _half.is_on() else link(_half.widen(x))
 

@@ -161,14 +161,18 @@ def infer(
     model: Model, x: np.ndarray, layer_name: str | None = None, start: str | None = None
 ) -> np.ndarray:
     """The model's output as in validation, from the host and back to it."""
+    outputs = infer_on_device(model, model.device.send(x), layer_name, start)
+    return np.array(chainer.backend.CpuDevice().send(outputs))
+
+
+def infer_on_device(model: Model, x: Any, layer_name: str | None, start: str | None) -> Any:
     stages = {"start": start} if start else {}  # a subclass's own `forward` may not take it
     with (
         chainer.using_device(model.device),
         chainer.using_config("train", False),
         chainer.no_backprop_mode(),
     ):
-        outputs = chainer.as_array(model(model.device.send(x), layer_name, **stages))
-    return np.array(chainer.backend.CpuDevice().send(outputs))
+        return chainer.as_array(model(x, layer_name, **stages))
 
 
 def models_in(link: chainer.Link) -> list[tuple[str, Model]]:

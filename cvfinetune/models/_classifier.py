@@ -71,8 +71,7 @@ class Classifier(chainer.Chain):
         hits = {"accuracy": scores.argmax(1) == labels}
         names = self.model.class_names or range(scores.shape[1])
         if sum(name is not None for name in names) > 5:
-            best = (-scores).argsort(1)[:, :5]
-            hits["top5_accuracy"] = (best == labels[:, None]).any(1)
+            hits["top5_accuracy"] = _places(scores, labels) < 5
         return {name: hit.mean(dtype=np.float64) for name, hit in hits.items()}
 
     def report(self, **values: Any) -> None:
@@ -99,3 +98,14 @@ class Classifier(chainer.Chain):
                 f"The head in {path} has {self.n_classes} rows, and not {n_classes}. "
                 "For a fresh head, pass finetune=True."
             )
+
+
+def _places(scores: Any, labels: Any) -> Any:
+    """How many rows come before each label's. A sort would make a GPU wait.
+
+    Of equal scores the first row wins, and NaN comes last.
+    """
+    xp = chainer.backend.get_array_module(scores)
+    rows, labels = xp.arange(scores.shape[1]), labels[:, None]
+    own = xp.where(rows == labels, scores, -np.inf).max(1, keepdims=True)
+    return len(rows) - xp.where(rows < labels, scores < own, scores <= own).sum(1)

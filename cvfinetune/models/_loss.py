@@ -1,5 +1,6 @@
 """The classification losses."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,8 @@ import chainer.functions as F
 import numpy as np
 
 from cvfinetune.errors import UserError
+from cvfinetune.kernels._constants import constant
+from cvfinetune.kernels._deferred import check
 
 
 class CrossEntropy:
@@ -29,8 +32,7 @@ class CrossEntropy:
         wanted = as_probabilities(labels, n_rows)
         targets = wanted * (1 - self.label_smoothing) + self.label_smoothing / n_rows
         if self.class_weights is not None:
-            weights = logits.xp.asarray(self.class_weights, np.float32)
-            targets *= (wanted * weights).sum(1, keepdims=True)
+            targets *= (wanted * weights_beside(logits, self.class_weights)).sum(1, keepdims=True)
         return F.sum(F.log_softmax(logits) * targets) / -n_images
 
 
@@ -48,14 +50,24 @@ def as_probabilities(labels: Any, n_rows: int) -> Any:
     labels = chainer.as_array(labels)
     if labels.ndim == 2:
         return labels
-    for label in (labels.min(), labels.max()):
-        check_label(int(label), n_rows)
+    check_labels(labels, n_rows)
     xp = chainer.backend.get_array_module(labels)
     return (labels[:, None] == xp.arange(n_rows)).astype(np.float32)
 
 
+def weights_beside(logits: chainer.Variable, weights: Any) -> Any:
+    if logits.xp is np or isinstance(weights, logits.xp.ndarray):
+        return logits.xp.asarray(weights, np.float32)
+    return constant(np.asarray, weights)
+
+
+def check_labels(labels: Any, n_rows: int) -> None:
+    for label in (labels.min(), labels.max()):
+        check(label, functools.partial(check_label, n_rows=n_rows))
+
+
 def check_label(label: int, n_rows: int) -> None:
-    if not 0 <= label < n_rows:
+    if not 0 <= (label := int(label)) < n_rows:
         raise UserError(
             f"The Dataset gives the label {label}, but the head's rows are 0 to {n_rows - 1}. "
             "Classes are numbered from 0: check --label_shift, and what the Dataset does with it."

@@ -12,6 +12,7 @@ from cvfinetune import kernels
 from cvfinetune.errors import UserError
 from cvfinetune.kernels._fixed_weights import kept_for
 from cvfinetune.kernels._nodes import needs_gradient
+from cvfinetune.kernels._transformer import resample_grid
 from cvfinetune.kernels._units import _graph_if_needed
 from cvfinetune.models._base import HEAD_INITIALIZER, Arrays, Model, Stage
 from cvfinetune.models._vit_layouts import with_our_paths
@@ -70,12 +71,7 @@ class _Embedding(chainer.Chain):
         grid = self.grid
         if (rows, columns) == (grid, grid):
             return positions
-        down, across = (
-            self.xp.asarray(_bicubic(grid, n), positions.dtype) for n in (rows, columns)
-        )
-        positions = F.matmul(down, F.reshape(positions, (grid, -1)))
-        positions = F.matmul(across[None], F.reshape(positions, (rows, grid, -1)))
-        return F.reshape(positions, (rows * columns, -1))
+        return resample_grid(positions, _bicubic(grid, rows), _bicubic(grid, columns))
 
 
 @functools.lru_cache

@@ -31,19 +31,21 @@ class GroupedWeightDecay:
         return 0.0 if spared else self.rate
 
     def __call__(self, optimizer: chainer.Optimizer) -> None:
+        scaled_by = rate_name(optimizer) if self._is_decoupled(optimizer) else None
+        for param in optimizer.target.params():
+            if is_trained(param) and (rate := self.rate_of(param)):
+                hooks = param.update_rule._hookable._pre_update_hooks
+                hooks.setdefault(id(self), _PendingDecay(self.l1)).due = rate, scaled_by
+
+    def _is_decoupled(self, optimizer: chainer.Optimizer) -> bool:
         if getattr(optimizer.hyperparam, "weight_decay_rate", 0):
             raise UserError(
                 "GroupedWeightDecay and the optimizer's weight_decay_rate would both decay the "
                 "weights. Leave weight_decay_rate at 0."
             )
-        decoupled = self.decoupled
-        if decoupled is None:
-            decoupled = isinstance(optimizer, chainer.optimizers.AdamW)
-        scaled_by = rate_name(optimizer) if decoupled else None
-        for param in optimizer.target.params():
-            if is_trained(param) and (rate := self.rate_of(param)):
-                hooks = param.update_rule._hookable._pre_update_hooks
-                hooks.setdefault(id(self), _PendingDecay(self.l1)).due = rate, scaled_by
+        if self.decoupled is None:
+            return isinstance(optimizer, chainer.optimizers.AdamW)
+        return self.decoupled
 
 
 class _PendingDecay:

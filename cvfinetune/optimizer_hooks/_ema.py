@@ -26,8 +26,8 @@ class EMA:
         self._averages: dict[str, Any] = {}
 
     def __call__(self, optimizer: chainer.Optimizer) -> None:
-        share = 1 - min(self.decay, optimizer.t / (optimizer.t + 9))
-        for path, holder, name in _float_tensors(optimizer.target):
+        share = self._share(optimizer.t)
+        for path, holder, name in float_tensors(optimizer.target):
             current = getattr(holder, name)
             if path not in self._averages:
                 self._averages[path] = current.copy()
@@ -40,7 +40,7 @@ class EMA:
     @contextlib.contextmanager
     def applied(self, link: chainer.Link) -> Iterator[None]:
         """Put the averages into the optimizer's target for the time of the block."""
-        tensors = [entry for entry in _float_tensors(link) if entry[0] in self._averages]
+        tensors = [entry for entry in float_tensors(link) if entry[0] in self._averages]
         trained = [getattr(holder, name) for _, holder, name in tensors]
         try:
             for (path, holder, name), array in zip(tensors, trained, strict=True):
@@ -55,17 +55,22 @@ class EMA:
         averages = serializer["averages"]
         self._averages = {path: averages(path, self._averages.get(path)) for path in paths}
 
+    def _share(self, t: int) -> float:
+        return 1 - min(self.decay, t / (t + 9))
+
 
 @contextlib.contextmanager
 def averaged_weights(optimizer: chainer.Optimizer) -> Iterator[None]:
     """The weights that are validated and saved: the average, if the optimizer keeps one."""
+    if settle := getattr(optimizer.update, "settle", None):  # those of a failed step never are
+        settle()
     with contextlib.ExitStack() as stack:
         for ema in hooks_of(optimizer, EMA)[:1]:
             stack.enter_context(ema.applied(optimizer.target))
         yield
 
 
-def _float_tensors(target: chainer.Link) -> Iterator[tuple[str, Any, str]]:
+def float_tensors(target: chainer.Link) -> Iterator[tuple[str, Any, str]]:
     """Each tensor's path, and the object and attribute that hold its array."""
     for path, param in target.namedparams(include_uninit=False):
         yield path, param, "array"

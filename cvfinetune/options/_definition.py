@@ -68,12 +68,15 @@ class Options:
     gpu: list[int] = _machine(
         [-1], v.Number(int, -1), "GPU ids, one for each MPI rank on a machine; -1 is the CPU",
         short="-g", many="+", metavar="ID")
-    n_jobs: int = _machine(0, v.COUNT, "loader processes; 0 loads inline", short="-j")
+    n_jobs: int = _machine(
+        v.DefaultJobs(0), v.jobs, "loader processes; 0 loads inline. If absent, the built-in "
+        "dataset gets some on a GPU", short="-j")
     backend: str = _machine(
         "auto", v.OneOf(("auto", "chainer", "onednn", "cudnn")), "what computes the layers")
     precision: str = _machine(
         "fp32", v.OneOf(("fp32", "tf32", "mixed", "bf16")), "arithmetic", effect=Effect.RESULT)
     deterministic: bool = _machine.switch("only GPU algorithms that repeat to the bit")
+    no_graph: bool = _machine.switch("launch each GPU step anew, and replay no CUDA graph")
     mpi: bool = _machine.switch("use MPI even if no launcher is seen", effect=Effect.INVOCATION)
 
     epochs: int = _training(30, v.POSITIVE_COUNT, "length", short="-e", effect=Effect.NONE)

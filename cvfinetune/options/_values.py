@@ -18,6 +18,10 @@ class InferredSize(int):
     """What `infer` stands for until the weights, which may know better, have been read."""
 
 
+class DefaultJobs(int):
+    """The worker count of a user who gave none. On a GPU it may give way to another."""
+
+
 class DefaultOutput(str):
     """An output folder that the user did not name, and that may give way to another."""
 
@@ -111,6 +115,10 @@ def size(value: Any) -> int | str:
         return Number(int, 8, 8192)(value)
     except ValueError as error:
         raise ValueError(f"{error}; or infer, or infer_big") from None
+
+
+def jobs(value: Any) -> int:
+    return value if isinstance(value, DefaultJobs) else COUNT(value)
 
 
 def mapping(value: Any) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from tqdm import tqdm
 from cvfinetune import kernels
 from cvfinetune._ranks import world
 from cvfinetune._seeding import globals_restored
+from cvfinetune.kernels._deferred import deferring_checks
 from cvfinetune.optimizers._metrics import Means, observed
 
 
@@ -32,7 +33,12 @@ class Evaluator(chainer.training.extensions.Evaluator):
             disable=None if self._progress_bar and world().is_first else True,  # None: on a tty
         )
         means = Means()
-        with chainer.no_backprop_mode(), kernels.fixed_weights(), globals_restored():
+        with (
+            chainer.no_backprop_mode(),
+            kernels.fixed_weights(),
+            globals_restored(),
+            deferring_checks() as checks,
+        ):
             for batch in batches:
                 arrays = convert._call_converter(self.converter, batch, self.device)
                 with observed() as observation:
@@ -41,4 +47,6 @@ class Evaluator(chainer.training.extensions.Evaluator):
                     else:
                         function(*arrays if isinstance(arrays, tuple) else [arrays])
                 means.add(observation, len(batch))
+        for number, raise_if_wrong in checks:
+            raise_if_wrong(number.item())
         return means.result(world() if getattr(iterator, "n_ranks", 1) > 1 else None)

@@ -4,12 +4,14 @@
 
 import numpy as np
 
+from cvfinetune.kernels import _half
 from cvfinetune.kernels.onednn import _library
 from cvfinetune.kernels.onednn._arrays import channel_sums, matrix_product, native, relu_gradient
 from cvfinetune.kernels.onednn._convolution import (
     convolve,
     convolve_input_gradient,
     convolve_weight_gradient,
+    filters,
 )
 from cvfinetune.kernels.onednn._library import has_bfloat16
 from cvfinetune.kernels.onednn._normalization import normalize, normalize_gradients
@@ -18,6 +20,7 @@ from cvfinetune.kernels.onednn._tokens import (
     attend,
     attend_gradient,
     column_sums,
+    factor,
     gelu,
     gelu_gradient,
     layer_norm,
@@ -34,4 +37,6 @@ def describe() -> str:
 
 
 def covers(operation: str, *arrays: np.ndarray) -> bool:
+    if operation == "linear" and _half.is_on():
+        return False  # it has no float16
     return all(isinstance(array, np.ndarray) and array.dtype == np.float32 for array in arrays)

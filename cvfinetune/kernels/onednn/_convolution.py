@@ -29,6 +29,10 @@ from cvfinetune.kernels.onednn._library import Layout, primitive
 _POINTWISE = Window((1, 1), (1, 1), (0, 0))
 
 
+def filters(w: np.ndarray, dtype: np.dtype, kept: dict[Any, Any] | None) -> np.ndarray:
+    return w  # each algorithm has an order of its own
+
+
 def convolve(
     x: np.ndarray,
     w: np.ndarray,

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cvfinetune.kernels._protocol import Running
 from cvfinetune.kernels.onednn._arrays import dense, empty_image, finish, pixels, relu_gradient
 from cvfinetune.kernels.onednn._buffers import empty
 from cvfinetune.kernels.onednn._library import (
@@ -54,10 +55,11 @@ def normalize(
     gamma: np.ndarray,
     beta: np.ndarray,
     eps: float,
-    statistics: tuple[np.ndarray, np.ndarray] | None,
+    running: Running,
     residual: np.ndarray | None,
     relu: bool,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray, _Saved]:
+) -> tuple[np.ndarray, _Saved]:
+    statistics = (running.mean, running.variance) if running.fixed else None
     fused = relu and residual is None
     flags = SCALE_AND_SHIFT | FUSED_RELU * fused | GIVEN_STATISTICS * (statistics is not None)
     rows = pixels(x)
@@ -73,7 +75,12 @@ def normalize(
     if residual is not None:
         finish(y, residual, relu)
     saved = _Saved(x, gamma, mean, variance, eps, flags, mask, y if relu and not fused else None)
-    return y, mean, variance, saved
+    if not running.fixed and running.decay is not None:
+        unbiased = variance * (len(rows) / max(len(rows) - 1, 1))
+        for average, batch in ((running.mean, mean), (running.variance, unbiased)):
+            average *= running.decay  # noqa: PLW2901 (in place)
+            average += (1 - running.decay) * batch  # noqa: PLW2901
+    return y, saved
 
 
 def normalize_gradients(

@@ -32,7 +32,7 @@ def _layer_norm(x: np.ndarray, eps: float) -> Primitive:
 
 
 def layer_norm(
-    x: np.ndarray, gamma: np.ndarray, beta: np.ndarray, eps: float
+    x: np.ndarray, gamma: np.ndarray, beta: np.ndarray, eps: float, narrow: bool
 ) -> tuple[np.ndarray, _SavedNorm]:
     x, y = dense(x), empty(x.shape)
     mean, variance = empty((2, len(x)))
@@ -43,7 +43,7 @@ def layer_norm(
 
 
 def layer_norm_gradients(
-    gy: np.ndarray, saved: _SavedNorm
+    gy: np.ndarray, saved: _SavedNorm, plus: np.ndarray | None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     shared, eps = saved
     rows, hint = Layout.of(shared["src"]), _layer_norm(shared["src"], eps)
@@ -52,7 +52,11 @@ def layer_norm_gradients(
     )
     gx, g_gamma, g_beta = empty(gy.shape), empty(gy.shape[1:]), empty(gy.shape[1:])
     backward(diff_dst=dense(gy), diff_src=gx, diff_scale=g_gamma, diff_shift=g_beta, **shared)
-    return gx, g_gamma, g_beta
+    return gx if plus is None else np.add(gx, plus, out=gx), g_gamma, g_beta
+
+
+def factor(matrix: np.ndarray, kept: dict[Any, Any] | None = None) -> np.ndarray:
+    return matrix
 
 
 def project(
@@ -61,6 +65,7 @@ def project(
     b: np.ndarray | None = None,
     residual: np.ndarray | None = None,
     kept: dict[Any, Any] | None = None,
+    narrow: bool = False,
 ) -> np.ndarray:
     if arithmetic().precision == "bf16" and has_bfloat16():
         y = matrix_product(x, w, b, bfloat16=True)

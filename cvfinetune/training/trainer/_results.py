@@ -12,7 +12,7 @@ from cvfinetune._storage import Archive, RunFolder, restore
 from cvfinetune.errors import UserError
 from cvfinetune.models._weights import save_weights
 from cvfinetune.optimizer_hooks._ema import averaged_weights
-from cvfinetune.optimizers._update import diverged
+from cvfinetune.optimizers._divergence import diverged
 from cvfinetune.training.extensions._best import Best
 
 

@@ -1,29 +1,26 @@
-"""cuDNN's C API through ctypes. Names and numbers are those of cudnn_{graph,ops,cnn}.h.
-
-Nothing here needs CuPy, and descriptors need no GPU.
-"""
+"""cuDNN's C API through ctypes. Names and numbers are those of cudnn_{graph,ops,cnn}.h."""
 
 import ctypes
 import functools
 import importlib.metadata
+import threading
 import weakref
-from ctypes import byref, c_char_p, c_double, c_float, c_int, c_size_t, c_void_p
+from ctypes import byref, c_float, c_int, c_size_t, c_void_p
 from typing import Any
 
+import cupy
+
 from cvfinetune.kernels._protocol import Refused, Window
+from cvfinetune.kernels.cuda import _c_library
 
 DATA_FLOAT, DATA_HALF = 0, 2
 DEFAULT_MATH, TENSOR_OP_MATH, FMA_MATH = 0, 1, 3
-TENSOR_NCHW, TENSOR_NHWC = 0, 1
-CROSS_CORRELATION = DETERMINISTIC = 1
-BATCHNORM_SPATIAL_PERSISTENT, BATCHNORM_OPS_BN = 2, 0
+TENSOR_NHWC = CROSS_CORRELATION = DETERMINISTIC = 1
 STATUS_NOT_SUPPORTED, STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED = 3000, 4004
 
 DATA_TYPES = {"float32": DATA_FLOAT, "float16": DATA_HALF}
 DIRECTIONS = ("Forward", "BackwardData", "BackwardFilter")
 
-# The result, then the arguments: an int or enum, a pointer, a size_t, a double or a text.
-_TYPES: dict[str, Any] = {"i": c_int, "p": c_void_p, "z": c_size_t, "d": c_double, "t": c_char_p}
 SIGNATURES = {
     "GetVersion": "z",
     "GetErrorString": "t i",
@@ -35,11 +32,6 @@ SIGNATURES = {
     "SetConvolution2dDescriptor": "i p ii ii ii ii",
     "SetConvolutionGroupCount": "i pi",
     "SetConvolutionMathType": "i pi",
-    "GetBatchNormalizationForwardTrainingExWorkspaceSize": "i pii ppp pp p",
-    "GetBatchNormalizationBackwardExWorkspaceSize": "i pii ppppp pp p",
-    "GetBatchNormalizationTrainingExReserveSpaceSize": "i pii pp p",
-    "BatchNormalizationForwardTrainingEx": "i pii pp pp pp pp ppp dpp dpp p pz pz",
-    "BatchNormalizationBackwardEx": "i pii pppp pp pp pp pp pp ppppp dpp p pz pz",
 }
 for _kind in ("Tensor", "Filter", "Convolution"):
     SIGNATURES[f"Create{_kind}Descriptor"] = SIGNATURES[f"Destroy{_kind}Descriptor"] = "i p"
@@ -49,7 +41,7 @@ for _direction in DIRECTIONS:
     SIGNATURES[f"FindConvolution{_direction}AlgorithmEx"] = "i p pp pp p pp ipp pz"
     SIGNATURES[f"Convolution{_direction}"] = "i p p pp pp pi pz p pp"
 
-ONE, ZERO = byref(c_float(1)), byref(c_float(0))  # also for float16 data
+_handles = threading.local()  # a handle serves one thread and one device
 
 
 class Performance(ctypes.Structure):
@@ -74,23 +66,24 @@ def wheel_files(cuda: int) -> dict[str, str]:
 
 @functools.cache
 def library() -> ctypes.CDLL:
-    import cupy
-
     cuda = cupy.cuda.driver.get_build_version() // 1000
-    files = wheel_files(cuda)
+    try:
+        files = wheel_files(cuda)
+    except importlib.metadata.PackageNotFoundError:
+        raise OSError(f"nvidia-cudnn-cu{cuda} is not installed") from None
     if not (path := files.get("libcudnn.so.9") or files.get("cudnn64_9.dll")):
         raise OSError(f"nvidia-cudnn-cu{cuda} is not of version 9")
-    c = ctypes.CDLL(path)
-    for name, signature in SIGNATURES.items():
-        function = getattr(c, f"cudnn{name}")
-        function.restype, *arguments = (_TYPES[letter] for letter in signature.replace(" ", ""))
-        function.argtypes = arguments
-    return c
+    return _c_library.load(path, "cudnn", SIGNATURES)
 
 
 def version() -> str:
     number = library().cudnnGetVersion()
     return f"cuDNN {number // 10000}.{number // 100 % 100}.{number % 100}"
+
+
+def oldest_capability() -> int:
+    """Of the cards that this release supports."""
+    return 75 if library().cudnnGetVersion() >= 91100 else 50
 
 
 def call(function: str, *arguments: Any) -> None:
@@ -117,12 +110,21 @@ def create(kind: str = "") -> c_void_p:
     return made
 
 
+def handle() -> c_void_p:
+    """cuDNN on CuPy's current device and stream."""
+    known, device = vars(_handles), str(cupy.cuda.get_device_id())
+    if device not in known:
+        known[device] = create()
+    call("SetStream", known[device], cupy.cuda.get_current_stream().ptr)
+    return known[device]
+
+
 @functools.lru_cache(maxsize=4096)
-def tensor(shape: tuple[int, ...], dtype: str, order: int = TENSOR_NHWC) -> c_void_p:
+def tensor(shape: tuple[int, ...], dtype: str) -> c_void_p:
     if shape[0] * shape[1] * shape[2] * shape[3] >= 2**31:
         raise Refused("it counts an array's elements in 32 bits")
     descriptor = create("TensorDescriptor")
-    call("SetTensor4dDescriptor", descriptor, order, DATA_TYPES[dtype], *shape)
+    call("SetTensor4dDescriptor", descriptor, TENSOR_NHWC, DATA_TYPES[dtype], *shape)
     return descriptor
 
 

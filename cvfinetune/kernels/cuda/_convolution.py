@@ -6,16 +6,21 @@ from ctypes import byref, c_int
 from typing import Any
 
 import cupy
+import numpy as np
 
 from cvfinetune.kernels._precision import Arithmetic, arithmetic
 from cvfinetune.kernels._protocol import Refused, Window
-from cvfinetune.kernels.cudnn import _library
-from cvfinetune.kernels.cudnn._arrays import empty_image, finish, handle, native, workspace
-from cvfinetune.kernels.cudnn._library import DETERMINISTIC, ONE, ZERO, Performance, call
+from cvfinetune.kernels._verdicts import has_passed
+from cvfinetune.kernels.cuda import _cudnn
+from cvfinetune.kernels.cuda._arrays import empty_image, finish, native, pixels
+from cvfinetune.kernels.cuda._c_library import ONE, ZERO
+from cvfinetune.kernels.cuda._cudnn import DETERMINISTIC, Performance, call, handle
+from cvfinetune.kernels.cuda._products import product
 
 # A constant, since a limit that followed the free memory would make the bits depend on that.
 _WORKSPACE_BYTES = 2**30
 _MOST_ALGORITHMS = 16  # there are eight, each with and without tensor cores
+_POINTWISE = Window((1, 1), (1, 1), (0, 0))
 Shape = tuple[int, ...]
 
 
@@ -30,7 +35,7 @@ class _Pass:
                 # The ranking may hold for another math type. This answer is for ours.
                 with contextlib.suppress(Refused):
                     query = f"Get{self._name}WorkspaceSize"
-                    size = _library.size_from(query, handle(), *descriptors, result.algo)
+                    size = _cudnn.size_from(query, handle(), *descriptors, result.algo)
                     needs[result.algo] = size
         if not needs:
             raise Refused(f"cudnn{self._name} has no{' deterministic' * deterministic} algorithm")
@@ -47,13 +52,13 @@ class _Pass:
             self._settled = True
             with contextlib.suppress(MemoryError, Refused):  # the most promising one stays
                 self._time(*inputs, *output)
-        space = workspace(self._needs[self._algorithm])
+        space = cupy.empty(self._needs[self._algorithm], np.uint8)
         method = self._algorithm, space.data.ptr, space.size
         call(self._name, handle(), ONE, *inputs, *method, ZERO, *output)
         return result
 
     def _time(self, *operands: Any) -> None:
-        space = workspace(max(self._needs.values()))
+        space = cupy.empty(max(self._needs.values()), np.uint8)
         find = f"Find{self._name}AlgorithmEx"
         ranking = self._ranking(find, *operands, last=(space.data.ptr, space.size))
         usable = (result.algo for result in ranking if result.algo in self._needs)
@@ -73,13 +78,13 @@ def _plan(
     """All three passes or the reason against one, since a gradient has no links to fall back on."""
     y_shape = (x_shape[0], out_channels, *window.output_size(x_shape))
     try:
-        x, y = _library.tensor(x_shape, dtype), _library.tensor(y_shape, dtype)
-        w = _library.filters((out_channels, x_shape[1] // window.groups, *window.size), dtype)
-        moves = _library.convolution(window, dtype, how.precision == "tf32")
+        x, y = _cudnn.tensor(x_shape, dtype), _cudnn.tensor(y_shape, dtype)
+        w = _cudnn.filters((out_channels, x_shape[1] // window.groups, *window.size), dtype)
+        moves = _cudnn.convolution(window, dtype, how.precision == "tf32")
         operands = (x, w, moves, y), (w, y, moves, x), (x, y, moves, w)
         return {
             direction: _Pass(direction, descriptors, how.deterministic)
-            for direction, descriptors in zip(_library.DIRECTIONS, operands, strict=True)
+            for direction, descriptors in zip(_cudnn.DIRECTIONS, operands, strict=True)
         }
     except Refused as reason:
         return f"{reason}, for {dtype} images of shape {x_shape} and a filter of {window.size}"
@@ -92,6 +97,18 @@ def _pass(direction: str, x_shape: Shape, y: cupy.ndarray, window: Window) -> _P
     return plan[direction]
 
 
+def _is_product(window: Window) -> bool:
+    """Over channels-last pixels, a 1x1 convolution is a matrix product."""
+    return window == _POINTWISE and has_passed("products")
+
+
+def filters(w: cupy.ndarray, dtype: np.dtype, kept: dict[Any, Any] | None) -> cupy.ndarray:
+    kept = {} if kept is None else kept
+    if dtype not in kept:
+        kept[dtype] = native(w, dtype)
+    return kept[dtype]
+
+
 def convolve(
     x: cupy.ndarray,
     w: cupy.ndarray,
@@ -101,23 +118,30 @@ def convolve(
     relu: bool,
     kept: dict[Any, Any] | None,
 ) -> cupy.ndarray:
-    kept = {} if kept is None else kept
-    if x.dtype not in kept:
-        kept[x.dtype] = native(w, x.dtype)
     y = empty_image((len(x), len(w), *window.output_size(x.shape)), x.dtype)
-    _pass("Forward", x.shape, y, window)(x, kept[x.dtype], y)
-    return finish(y, y, None, b, residual, relu)
+    if _is_product(window):
+        product(pixels(x), pixels(w).T, y.dtype, out=pixels(y))
+    else:
+        _pass("Forward", x.shape, y, window)(x, w, y)
+    return finish(y, b, residual, relu)
 
 
 def convolve_input_gradient(
     gy: cupy.ndarray, w: cupy.ndarray, window: Window, x_shape: Shape, plus: cupy.ndarray | None
 ) -> cupy.ndarray:
     gx = empty_image(x_shape, gy.dtype)
-    _pass("BackwardData", x_shape, gy, window)(native(w, gy.dtype), gy, gx)
-    return finish(gx, gx, residual=plus)
+    if _is_product(window):
+        earlier = None if plus is None else pixels(plus)
+        product(pixels(gy), pixels(w), gx.dtype, plus=earlier, out=pixels(gx))
+        return gx
+    _pass("BackwardData", x_shape, gy, window)(w, gy, gx)
+    return finish(gx, residual=plus)
 
 
 def convolve_weight_gradient(gy: cupy.ndarray, x: cupy.ndarray, window: Window) -> cupy.ndarray:
-    gw = empty_image((gy.shape[1], x.shape[1] // window.groups, *window.size), x.dtype)
+    shape = (gy.shape[1], x.shape[1] // window.groups, *window.size)
+    if _is_product(window):
+        return product(pixels(gy).T, pixels(x), np.dtype(np.float32)).reshape(shape)
+    gw = empty_image(shape, x.dtype)
     _pass("BackwardFilter", x.shape, gy, window)(x, gy, gw)
-    return gw.astype("float32", order="C")
+    return gw.astype(np.float32, order="C")

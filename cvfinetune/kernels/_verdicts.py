@@ -1,0 +1,119 @@
+"""Which fast paths have passed their check on a GPU. It runs once, and its verdict is kept."""
+
+import contextlib
+import hashlib
+import json
+import logging
+import os
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
+
+import chainer
+import filelock
+
+import cvfinetune
+from cvfinetune.kernels._cards import Card
+from cvfinetune.kernels._examination import Finding, examine
+from cvfinetune.kernels._precision import arithmetic
+
+_logger = logging.getLogger(__name__)
+
+# In the order of their checks: each runs on top of those before it that have passed.
+UNIT_PATHS = "products", "normalization", "pooling", "convolution", "transformer"
+PATHS = *UNIT_PATHS, "upload", "update", "graph"
+
+_known: dict[tuple[int, str], dict[str, str]] = {}
+_warned_of: set[tuple[int, str]] = set()
+_assumed: ContextVar[frozenset[str] | None] = ContextVar("assumed_paths", default=None)
+
+
+def has_passed(path: str) -> bool:
+    """On the current GPU, in the selected precision."""
+    if (assumed := _assumed.get()) is not None:
+        return path in assumed
+    gpu = chainer.backends.cuda.cupy.cuda.get_device_id()
+    return path not in left_out(gpu, arithmetic().precision)
+
+
+@contextlib.contextmanager
+def assuming(paths: Iterable[str]) -> Iterator[None]:
+    """For the check itself: inside the block these paths are taken, and no others."""
+    token = _assumed.set(frozenset(paths))
+    try:
+        yield
+    finally:
+        _assumed.reset(token)
+
+
+def left_out(gpu: int, precision: str) -> dict[str, str]:
+    """The paths that must not be used, each with its reason. Warns of each once."""
+    if (gpu, precision) not in _known:
+        found = findings(gpu, precision)
+        problems = _known[gpu, precision] = {f.path: f.problem for f in found if f.problem}
+        if news := [path for path in problems if (gpu, path) not in _warned_of]:
+            _warned_of.update((gpu, path) for path in news)
+            _logger.warning(
+                "Some fast paths are left out on %s. Chainer does their work on the GPU, more "
+                "slowly. `cvfinetune doctor` checks them again.%s",
+                Card.numbered(gpu).name,
+                "".join(f"\n  {path}: {problems[path]}" for path in news),
+            )
+    return _known[gpu, precision]
+
+
+def findings(gpu: int, precision: str, renew: bool = False) -> list[Finding]:
+    """One for each path: from the cache, or else from a check that runs now."""
+    subject = _subject(gpu, precision)
+    name = hashlib.sha256(json.dumps(subject).encode()).hexdigest()[:32]
+    file = verdict_folder() / f"{name}.json"
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError, NotImplementedError):  # then each process checks
+            file.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(filelock.FileLock(file.with_suffix(".lock")))
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            kept = [Finding(**each) for each in json.loads(file.read_text())["findings"]]
+            if not renew and tuple(finding.path for finding in kept) == PATHS:
+                return kept
+        _logger.info(
+            "Checking the fast paths on %s in %s, which may take a minute.",
+            subject["card"],
+            precision,
+        )
+        found = examine(gpu, "cudnn", precision, PATHS)
+        _known.pop((gpu, precision), None)
+        if all(finding.is_conclusive for finding in found):
+            with contextlib.suppress(OSError):
+                record = subject | {"findings": [finding._asdict() for finding in found]}
+                file.write_text(json.dumps(record, indent=2))
+        return found
+
+
+def verdict_folder() -> Path:
+    caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(caches, "cvfinetune", "verdicts").expanduser()
+
+
+def _subject(gpu: int, precision: str) -> dict[str, Any]:
+    """All that a verdict depends on."""
+    import cupy
+
+    from cvfinetune.kernels import cuda
+
+    driver = Path("/proc/driver/nvidia/version")  # CUDA itself tells only the driver's series
+    package = Path(cvfinetune.__file__).parent
+    code = hashlib.sha256()
+    for folder in ("kernels", "optimizers", "_checks"):
+        for file in sorted((package / folder).rglob("*")):
+            if file.suffix in (".py", ".cu", ".cuh"):
+                code.update(file.read_bytes())
+    return {
+        "card": str(Card.numbered(gpu)),
+        "precision": precision,
+        "driver": driver.read_text().partition("\n")[0] if os.access(driver, os.R_OK) else None,
+        "CUDA": [cupy.cuda.runtime.driverGetVersion(), cupy.cuda.runtime.runtimeGetVersion()],
+        "NVRTC": cupy.cuda.nvrtc.getVersion(),
+        "libraries": [f"CuPy {cupy.__version__}", *cuda.library_versions()],
+        "cvfinetune": [cvfinetune.__version__, code.hexdigest()[:16]],
+    }

@@ -1,0 +1,89 @@
+"""The GPU back end, `cudnn`: CuPy arrays, channels-last. See `_protocol.Backend`.
+
+Convolutions are cuDNN's and matrix products cuBLAS's. All between them is in source/.
+Activations are float32 or float16. Parameters, their gradients and statistics are always float32.
+"""
+
+# ruff: noqa: F401 (the imported functions are the back end)
+
+import contextlib
+
+import cupy
+import numpy as np
+
+from cvfinetune.kernels._precision import arithmetic
+from cvfinetune.kernels._protocol import Refused
+from cvfinetune.kernels._verdicts import has_passed
+from cvfinetune.kernels.cuda import _cublas, _cudnn
+from cvfinetune.kernels.cuda._arrays import channel_sums, native, relu_gradient
+from cvfinetune.kernels.cuda._convolution import (
+    convolve,
+    convolve_input_gradient,
+    convolve_weight_gradient,
+    filters,
+)
+from cvfinetune.kernels.cuda._normalization import normalize, normalize_gradients
+from cvfinetune.kernels.cuda._pooling import max_pool, max_pool_gradient
+from cvfinetune.kernels.cuda._tokens import (
+    attend,
+    attend_gradient,
+    column_sums,
+    factor,
+    gelu,
+    gelu_gradient,
+    layer_norm,
+    layer_norm_gradients,
+    matrix_product,
+    project,
+)
+
+__all__: list[str] = []
+
+# The fast paths that each operation needs.
+_PATHS = {
+    "convolve": ("convolution",),
+    "normalize": ("normalization",),
+    "max_pool": ("pooling",),
+    "linear": ("products",),
+    "project": ("products",),
+    "layer_norm": ("transformer",),
+    "gelu": ("transformer",),
+    "attend": ("transformer", "products"),
+}
+
+
+def require() -> None:
+    _cudnn.library()
+
+
+def library_versions() -> list[str]:
+    versions = []
+    for library in (_cudnn, _cublas):
+        with contextlib.suppress(OSError):  # the check says what is missing
+            versions.append(library.version())
+    return versions
+
+
+def describe() -> str:
+    choice = "deterministic" if arithmetic().deterministic else "timed"
+    return f"{', '.join(library_versions()) or 'no CUDA libraries'} ({choice} algorithms)"
+
+
+def covers(operation: str, *arrays: cupy.ndarray) -> bool:
+    x, *parameters = arrays
+    # Kernels get bare addresses. With arrays in different places, Chainer says what is wrong.
+    if not all(isinstance(a, cupy.ndarray) and a.device == x.device for a in parameters):
+        return False
+    with x.device:
+        if not all(map(has_passed, _PATHS[operation])):
+            return False
+    takes_half = operation not in ("linear", "project", "layer_norm") or (
+        operation == "project" and arithmetic().precision == "mixed"
+    )
+    fits = x.dtype == np.float32 or (x.dtype == np.float16 and takes_half)
+    if fits and all(array.dtype == np.float32 for array in parameters):
+        # The running statistics are written in place.
+        return operation != "normalize" or all(array._c_contiguous for array in parameters)
+    if operation in ("convolve", "normalize"):
+        raise Refused("it takes float32 parameters, and float32 or float16 images")
+    return False

@@ -1,0 +1,1 @@
+"""CUDA C++, which `_launch.py` has NVRTC compile."""
