@@ -10,6 +10,13 @@ class GradientClipping:
     """Scales the gradients down to a global L2 norm of at most `threshold`.
 
     Unlike Chainer's hook, it leaves frozen parameters out and sees through a loss scale.
+
+    Args:
+        threshold: The largest norm, of all trained parameters' gradients together.
+
+    Examples:
+        >>> optimizer = chainer.optimizers.SGD().setup(chainer.links.Linear(4, 2))
+        >>> optimizer.add_hook(GradientClipping(1.0))
     """
 
     name = "GradientClipping"

@@ -10,8 +10,19 @@ class GroupedWeightDecay:
     """Decays every trained parameter but biases and those of normalisation layers.
 
     Under `AdamW` a weight shrinks by its own learning rate times `rate`, as in PyTorch. Under other
-    optimizers `rate` times the weight is added to the gradient. `decoupled` overrides that choice.
-    With `l1` the weight's sign takes the place of the weight.
+    optimizers `rate` times the weight is added to the gradient.
+
+    Args:
+        rate: The strength of the decay.
+        decay_all: Whether to decay parameters named `b`, `bias`, `gamma` or `beta` too.
+        decoupled: True shrinks the weight, and False adds to the gradient, under any optimizer.
+        l1: Whether the weight's sign takes the place of the weight.
+
+    Examples:
+        >>> layer, hook = chainer.links.Linear(4, 2), GroupedWeightDecay(0.01)
+        >>> chainer.optimizers.AdamW().setup(layer).add_hook(hook)
+        >>> hook.rate_of(layer.W), hook.rate_of(layer.b)
+        (0.01, 0.0)
     """
 
     name = "GroupedWeightDecay"
@@ -27,6 +38,7 @@ class GroupedWeightDecay:
         self.l1 = l1
 
     def rate_of(self, param: chainer.Parameter) -> float:
+        """The decay that this parameter gets: `rate`, or 0 if it is spared."""
         spared = param.name in ("b", "bias", "gamma", "beta") and not self.decay_all
         return 0.0 if spared else self.rate
 

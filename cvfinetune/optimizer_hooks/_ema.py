@@ -15,6 +15,19 @@ class EMA:
 
     Update t uses the decay min(decay, t / (t + 9)), so that a short run's average does not stay
     near the starting weights.
+
+    Args:
+        decay: The share of the average that an update keeps, from 0 to 1.
+
+    Examples:
+        >>> layer, ema = chainer.links.Linear(4, 2), EMA(0.999)
+        >>> optimizer = chainer.optimizers.SGD().setup(layer)
+        >>> optimizer.add_hook(ema)
+        >>> x = np.ones((1, 4), np.float32)
+        >>> optimizer.update(lambda: chainer.functions.sum(layer(x)))
+        >>> with ema.applied(layer):
+        ...     layer(x).shape  # computed with the averages
+        (1, 2)
     """
 
     name = "EMA"

@@ -11,7 +11,14 @@ from cvfinetune.optimizer_hooks._rates import rate_groups
 
 @dataclass(frozen=True)
 class ParameterGroup:
-    """Parameters, by path, that the next update treats alike."""
+    """Parameters, by path, that the next update treats alike.
+
+    Attributes:
+        name: Its keywords and stage, `default` or `frozen`, and `(no decay)` if it is spared.
+        params: The parameters, by path.
+        rate: The learning rate of the next update.
+        decay: The weight decay.
+    """
 
     name: str
     params: dict[str, chainer.Parameter]
@@ -20,7 +27,25 @@ class ParameterGroup:
 
 
 def parameter_groups(optimizer: chainer.Optimizer) -> list[ParameterGroup]:
-    """The optimizer's groups as they stand. Raises if a hook's keyword matches nothing."""
+    """Lists what an optimizer's hooks add up to: which parameters get which rate and decay.
+
+    Args:
+        optimizer: One that has been set up with its model.
+
+    Returns:
+        The groups as they stand, sorted by name.
+
+    Raises:
+        UserError: A hook's keyword matches nothing.
+
+    Examples:
+        >>> optimizer = chainer.optimizers.SGD(lr=0.1).setup(chainer.links.Linear(4, 2))
+        >>> optimizer.add_hook(GroupedWeightDecay(0.01))
+        >>> for group in parameter_groups(optimizer):
+        ...     print(group.name, list(group.params), group.rate, group.decay)
+        default ['/W'] 0.1 0.01
+        default (no decay) ['/b'] 0.1 0.0
+    """
     decays = hooks_of(optimizer, GroupedWeightDecay)
     groups: dict[tuple[str, float], ParameterGroup] = {}
     for group in rate_groups(optimizer):

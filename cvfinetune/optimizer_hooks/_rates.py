@@ -58,8 +58,19 @@ class _RateHook:
 class FinetuneLR(_RateHook):
     """Multiplies the rate of each parameter whose path contains a keyword. The first match wins.
 
-    `finetune_keywords` share `finetune_factor`, or map each keyword to its own. All other
-    parameters get `default`.
+    Args:
+        finetune_keywords: Parts of paths, or the roles `backbone` and `head`. A mapping gives each
+            keyword a factor of its own.
+        finetune_factor: The factor of keywords that have none of their own.
+        default: The factor of all other parameters.
+
+    Examples:
+        >>> from cvfinetune.models import ResNet18
+        >>> from cvfinetune.optimizer_hooks import parameter_groups
+        >>> optimizer = chainer.optimizers.SGD(lr=1.0).setup(ResNet18(n_classes=3))
+        >>> optimizer.add_hook(FinetuneLR({"res5": 0.3, "backbone": 0.1}))
+        >>> {group.name: group.rate for group in parameter_groups(optimizer)}
+        {'backbone': 0.1, 'default': 1.0, 'res5': 0.3}
     """
 
     name = "FinetuneLR"
@@ -90,7 +101,23 @@ class FinetuneLR(_RateHook):
 
 
 class LayerDecay(_RateHook):
-    """Gives each stage of a model `factor` times the rate of the stage above it."""
+    """Gives each stage of a model `factor` times the rate of the stage above it.
+
+    Only stages that have parameters count, and the head keeps the optimizer's rate. The optimizer's
+    target must be, or hold, a `cvfinetune.models.Model`.
+
+    Args:
+        factor: From 0 to 1.
+
+    Examples:
+        >>> from cvfinetune.models import ResNet18
+        >>> from cvfinetune.optimizer_hooks import parameter_groups
+        >>> optimizer = chainer.optimizers.SGD(lr=1.0).setup(ResNet18(n_classes=3))
+        >>> optimizer.add_hook(LayerDecay(0.5))
+        >>> rates = {group.name: group.rate for group in parameter_groups(optimizer)}
+        >>> rates["fc6"], rates["res5"], rates["res4"]
+        (1.0, 0.5, 0.25)
+    """
 
     name = "LayerDecay"
 
@@ -111,7 +138,19 @@ class LayerDecay(_RateHook):
 
 
 class GroupSchedules(_RateHook):
-    """Gives the parameters that match a keyword its schedule in place of the optimizer's rate."""
+    """Gives the parameters that match a keyword its schedule in place of the optimizer's rate.
+
+    Args:
+        schedules: A function of the step for each keyword. The first match wins.
+
+    Examples:
+        >>> from cvfinetune.models import ResNet18
+        >>> from cvfinetune.optimizer_hooks import parameter_groups
+        >>> optimizer = chainer.optimizers.SGD(lr=1.0).setup(ResNet18(n_classes=3))
+        >>> optimizer.add_hook(GroupSchedules({"backbone": lambda t: min(t / 100, 0.1)}))
+        >>> {group.name: group.rate for group in parameter_groups(optimizer)}
+        {'backbone': 0.0, 'default': 1.0}
+    """
 
     name = "GroupSchedules"
 

@@ -13,7 +13,8 @@ from cvfinetune.errors import UserError, nearest
 class Schedule(abc.ABC):
     """Base of the built-in schedules, which are frozen dataclasses.
 
-    Nothing requires it: any function of the step serves as a schedule.
+    `schedule(t)` is the value for the update that follows `t` finished ones. Nothing requires this
+    class: any function of the step serves as a schedule.
     """
 
     def __call__(self, t: int) -> float:

@@ -12,7 +12,12 @@ from cvfinetune.schedules._base import Schedule
 
 @dataclass(frozen=True)
 class Constant(Schedule):
-    """`value` at every step."""
+    """`value` at every step.
+
+    Examples:
+        >>> Constant(0.1)(500)
+        0.1
+    """
 
     value: float
 
@@ -25,9 +30,18 @@ class Constant(Schedule):
 
 @dataclass(frozen=True)
 class Step(Schedule):
-    """start * decay^k after k finished blocks, and never below `floor`.
+    """Falls in steps: `start * decay**k` after k finished blocks, and never below `floor`.
 
-    `step_sizes` are block lengths in steps, not milestones. A single integer repeats forever.
+    Args:
+        start: The value during the first block.
+        decay: The factor from one block to the next.
+        step_sizes: The blocks' lengths in steps, not milestones. A single integer repeats forever.
+        floor: The least value.
+
+    Examples:
+        >>> halving = Step(1.0, 0.5, [10, 5])
+        >>> [halving(t) for t in (9, 10, 15, 1000)]
+        [1.0, 0.5, 0.25, 0.25]
     """
 
     start: float
@@ -54,7 +68,17 @@ class Step(Schedule):
 
 @dataclass(frozen=True)
 class Sin(Schedule):
-    """min(a, b) + |a - b| |sin(pi t / period)|, with the period in steps. It has no end."""
+    """Swings between two values, without end: `min(a, b) + |a - b| |sin(pi t / period)|`.
+
+    Args:
+        a: One of the two values. The schedule starts at the lower one.
+        b: The other.
+        period: The steps from one low to the next.
+
+    Examples:
+        >>> [Sin(1.0, 3.0, 10)(t) for t in (0, 5)]
+        [1.0, 3.0]
+    """
 
     a: float
     b: float
@@ -70,7 +94,16 @@ class Sin(Schedule):
 
 @dataclass(frozen=True)
 class Shifted(Schedule):
-    """schedule(t + k). A negative k holds the first value for -k steps."""
+    """Another schedule, moved in time: `schedule(t + k)`.
+
+    Args:
+        schedule: Any function of the step.
+        k: The steps to skip. A negative k holds the first value for -k steps.
+
+    Examples:
+        >>> Shifted(Step(1.0, 0.5, 10), 10)(0)
+        0.5
+    """
 
     schedule: Callable[[int], float]
     k: int
@@ -86,9 +119,16 @@ class Shifted(Schedule):
 
 @dataclass(frozen=True, init=False)
 class Sequence(Schedule):
-    """(schedule, length) pairs in turn, given one by one or as a list.
+    """Schedules in turn. Each part's clock starts at 0, and the last one's stops at its length.
 
-    Each part's clock starts at 0. The last one's stops at its length.
+    Args:
+        *pairs: Pairs of a schedule and its length in steps, one by one or as a list.
+        parts: The same list as a keyword, which is how a config file gives it.
+
+    Examples:
+        >>> late_start = Sequence((Constant(0), 100), (Step(1.0, 0.5, 10), 50))
+        >>> [late_start(t) for t in (99, 100, 110)]
+        [0.0, 1.0, 0.5]
     """
 
     parts: tuple[tuple[Callable[[int], float], int], ...]

@@ -14,10 +14,25 @@ _DEFAULT_PHASES = (0.1, 0.4, 0.5)
 
 @dataclass(frozen=True)
 class TriStage(Schedule):
-    """A linear rise from lr * init_lr_scale, a hold, an exponential fall to lr * final_lr_scale.
+    """Rises linearly to `lr`, holds it, and then falls exponentially.
 
-    The stages' lengths are the `phase_ratio` shares of `total_steps`: the first two rounded down,
-    the third the rest. Or give `warmup_steps`, `hold_steps` and `decay_steps` instead.
+    Give `total_steps` with `phase_ratio`, or else the lengths of the three stages.
+
+    Args:
+        lr: The value that is held.
+        total_steps: The length of all three stages.
+        phase_ratio: Their three shares. The first two lengths are rounded down, and the third is
+            the rest.
+        init_lr_scale: The first value, as a share of `lr`.
+        final_lr_scale: The last value, as a share of `lr`.
+        warmup_steps: The length of the rise.
+        hold_steps: The length of the hold.
+        decay_steps: The length of the fall.
+
+    Examples:
+        >>> schedule = TriStage(1.0, total_steps=100)
+        >>> [round(schedule(t), 3) for t in (0, 10, 50, 75, 100)]
+        [0.01, 1.0, 1.0, 0.1, 0.01]
     """
 
     lr: float
@@ -78,11 +93,22 @@ class TriStage(Schedule):
 
 @dataclass(frozen=True)
 class Annealing(Schedule):
-    """A linear rise to `start_lr` at `warmup_iter`, then a fall until `total_iters`.
+    """Rises linearly to `start_lr`, and then falls until `total_iters`.
 
-    With p the share of the fall that is done, the rate is at least `min_lr` and otherwise
-    start_lr times 1 - p ("linear"), 2^-p ("exponential": it only halves) or 1 ("constant").
-    "cosine" is half a cosine from start_lr to min_lr. `last_iter` is added to the step.
+    Args:
+        start_lr: The peak.
+        warmup_iter: The step at which the peak is reached. With 0 there is no rise.
+        total_iters: The step at which the fall ends.
+        decay_style: With p the share of the fall that is done, the peak is multiplied by 1 - p
+            ("linear"), 2^-p ("exponential": it only halves) or 1 ("constant"). "cosine" is half a
+            cosine from the peak to `min_lr`.
+        last_iter: Is added to the step.
+        min_lr: The least value after the rise.
+
+    Examples:
+        >>> schedule = Annealing(1.0, warmup_iter=10, total_iters=110, decay_style="cosine")
+        >>> [round(schedule(t), 3) for t in (5, 10, 60, 110)]
+        [0.5, 1.0, 0.5, 0.0]
     """
 
     start_lr: float
@@ -116,11 +142,24 @@ class Annealing(Schedule):
 
 @dataclass(frozen=True)
 class OneCycle(Schedule):
-    """From max_val / div up to max_val, then down to max_val / divfinal at `nsteps`.
+    """The one-cycle policy: one rise to `max_val`, and one longer fall to almost nothing.
 
-    The rise takes ceil(nsteps * pct_start) steps. Each side is a quarter of a sine wave ("sine") or
-    half a cosine ("cosine"). `start_val` and `end_val` set the ends directly; they may lie above
-    max_val, which gives the valley that momentum follows.
+    `start_val` and `end_val` may lie above `max_val`, which gives the valley that momentum follows.
+
+    Args:
+        nsteps: The step at which the fall ends.
+        max_val: The peak.
+        pct_start: The rise takes `ceil(nsteps * pct_start)` steps.
+        div: The first value is `max_val / div`.
+        divfinal: The last value is `max_val / divfinal`.
+        start_val: The first value, in place of `div`.
+        end_val: The last value, in place of `divfinal`.
+        shape: Each side is a quarter of a sine wave ("sine") or half a cosine ("cosine").
+
+    Examples:
+        >>> schedule = OneCycle(100, 1.0)
+        >>> [round(schedule(t), 5) for t in (0, 25, 100)]
+        [0.04, 1.0, 1e-05]
     """
 
     nsteps: int
@@ -157,9 +196,19 @@ class OneCycle(Schedule):
 
 @dataclass(frozen=True)
 class CosineRestarts(Schedule):
-    """`cycles` half cosines from lr to min_lr. The first has `period` steps; then they double.
+    """Half cosines from `lr` to `min_lr`, each twice as long as the one before.
 
-    The value changes every `interval` steps, and is min_lr in a cycle's last interval.
+    Args:
+        lr: The value at the start of each cycle.
+        period: The steps of the first cycle, a multiple of `interval`.
+        cycles: How many there are.
+        min_lr: The value in a cycle's last interval.
+        interval: The value changes once in this many steps.
+
+    Examples:
+        >>> schedule = CosineRestarts(1.0, period=3, cycles=2)
+        >>> [round(schedule(t), 2) for t in range(9)]
+        [1.0, 0.5, 0.0, 1.0, 0.9, 0.65, 0.35, 0.1, 0.0]
     """
 
     lr: float

@@ -29,7 +29,18 @@ _factories: dict[str, _Factory] = {
 
 
 def register(name: str, factory: _Factory) -> None:
-    """Make `factory(**arguments)`, which returns a function of the step, known by a name."""
+    """Makes a schedule known by a name, for `--schedule`, config files and `create`.
+
+    Args:
+        name: One that is not yet taken.
+        factory: Takes the schedule's arguments as keywords, and returns a function of the step.
+            `create` says which argument names are filled in for it.
+
+    Examples:
+        >>> register("linear_fall", lambda lr, total_steps: lambda t: lr * (1 - t / total_steps))
+        >>> create("linear_fall", peak=2.0, total_steps=100)(25)
+        1.5
+    """
     if name in _factories:
         raise UserError(f"There is already a schedule named {name!r}.")
     _factories[name] = factory
@@ -43,10 +54,20 @@ def registered() -> dict[str, _Factory]:
 def create(
     spec: str | Mapping[str, Any], *, peak: float | None = None, total_steps: int | None = None
 ) -> Callable[[int], float]:
-    """Build a schedule from its name, or from a mapping of `name` and its arguments.
+    """Builds a schedule from its description, as a config file has it.
 
-    `peak` fills in an argument named lr, start_lr, max_val, start or value, and `total_steps` one
-    named total_steps, total_iters or nsteps. An argument that is such a mapping is built too.
+    Args:
+        spec: A name, or a mapping of `name` and the schedule's arguments. An argument that is such
+            a mapping is built too.
+        peak: Fills in an absent argument named lr, start_lr, max_val, start or value.
+        total_steps: Fills in an absent argument named total_steps, total_iters or nsteps.
+
+    Returns:
+        A function of the step.
+
+    Examples:
+        >>> create({"name": "one_cycle", "pct_start": 0.1}, peak=0.5, total_steps=100)(10)
+        0.5
     """
     arguments: dict[str, Any] = dict(spec) if isinstance(spec, Mapping) else {"name": spec}
     name = arguments.pop("name", None)

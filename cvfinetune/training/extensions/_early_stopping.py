@@ -14,7 +14,10 @@ _logger = logging.getLogger(__name__)
 class EarlyStopping(chainer.training.Extension):
     """Ends training after `patience` validations in a row that bring no new best of `monitor`.
 
-    Lower is better for a key with `loss` or `error` in its name, and higher for any other.
+    Args:
+        patience: The validations to wait. The count survives a resume.
+        monitor: A reported key. Lower is better if it has `loss` or `error` in its name, and
+            higher for any other.
     """
 
     trigger = (1, "epoch")
@@ -26,6 +29,7 @@ class EarlyStopping(chainer.training.Extension):
 
     @property
     def stopped(self) -> bool:
+        """Whether the patience has run out."""
         return self._waited >= self._patience
 
     def initialize(self, trainer: Trainer) -> None:

@@ -15,8 +15,16 @@ from cvfinetune.models._keywords import first_matches, select
 class Freeze(chainer.training.Extension):
     """Keeps tensors bit-identical, BatchNorm statistics included, and spares their gradients.
 
-    What matches `keywords` stays frozen. What matches a keyword of `unfreeze` is trained once that
-    many epochs are done, even if it matches `keywords` too. `warm_up` epochs train the head alone.
+    Args:
+        keywords: What matches stays frozen. They are parts of paths, or `backbone` and `head`.
+        unfreeze: A number of epochs for each keyword. What matches is frozen until that many are
+            done and trained from then on, even if it matches `keywords` too.
+        warm_up: The epochs in which the head trains alone.
+
+    Examples:
+        Keep the stem frozen for good, and `res2` for the first epoch:
+
+        >>> freeze = Freeze(["model/conv1", "model/bn1"], unfreeze={"res2": 1})
     """
 
     def __init__(

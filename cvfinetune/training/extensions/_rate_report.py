@@ -16,9 +16,13 @@ _MAX_POINTS = 1000
 
 
 class RateReport(chainer.training.Extension):
-    """Reports `lr`, and `lr/<group>` for each group, of the last update before `trigger` fires.
+    """Reports `lr`, and `lr/<group>` for each group, and plots them by step.
 
-    A group that is wholly frozen has the rate 0. All rates are drawn by step into `filename`.
+    A group that is wholly frozen has the rate 0.
+
+    Args:
+        trigger: When to report. The rates are those of the last update before it fires.
+        filename: The plot, in the trainer's folder, or None for no plot.
     """
 
     priority = chainer.training.PRIORITY_WRITER + 1  # before any shift sets the next update's
@@ -46,6 +50,7 @@ class RateReport(chainer.training.Extension):
             self._points = [point for point in self._points if point[0] % self._stride == 0]
 
     def draw(self) -> None:
+        """Writes the plot now. The end of training does so too."""
         curves: Curves = {}
         for step, rates in self._points:
             for name, rate in rates.items():

@@ -19,9 +19,18 @@ _Spec = _Schedule | Mapping[str, Any] | str
 class Scheduler(chainer.training.Extension):
     """Sets each hyperparameter to `schedule(t)` before the update that follows t finished ones.
 
-    `lr` means `alpha` for Adam, and `momentum` its `beta1`. `groups` maps keywords to schedules of
-    their own for the rate. A schedule is any function of the step, or what `schedules.create`
-    takes: its peak is then the optimizer's value, and its length the trainer's, unless it says.
+    A schedule is any function of the step, or what `schedules.create` takes. Its peak is then the
+    optimizer's value, and its length the trainer's, unless it states them.
+
+    Args:
+        schedules: A schedule for each hyperparameter's name. For Adam, `lr` means `alpha` and
+            `momentum` means `beta1`.
+        optimizer: By default the updater's "main" optimizer.
+        groups: For each keyword, a schedule for the rate of the parameters that match it.
+
+    Examples:
+        >>> valley = schedules.OneCycle(1000, 0.85, start_val=0.95, end_val=0.95)
+        >>> scheduler = Scheduler({"lr": "one_cycle", "momentum": valley})
     """
 
     def __init__(
@@ -87,8 +96,18 @@ class Scheduler(chainer.training.Extension):
 class TriStageShift(Scheduler):
     """`schedules.TriStage` for one hyperparameter, in the manner of Chainer's own shifts.
 
-    Absent, `lr` is the optimizer's value and `total_steps` the length of the stop trigger. The
-    other arguments are the schedule's.
+    Args:
+        attr: The hyperparameter's name.
+        lr: The value that is held. By default the optimizer's.
+        total_steps: By default the length of the trainer's stop trigger.
+        phase_ratio: The shares of rise, hold and fall. By default 0.1, 0.4 and 0.5.
+        init_lr_scale: The first value, as a share of `lr`. By default 0.01.
+        final_lr_scale: The last value, likewise.
+        optimizer: By default the updater's "main" optimizer.
+        **stage_lengths: `warmup_steps`, `hold_steps` and `decay_steps`, in place of the shares.
+
+    Examples:
+        >>> shift = TriStageShift("lr", phase_ratio=(0.2, 0.3, 0.5))
     """
 
     def __init__(
@@ -118,7 +137,18 @@ class TriStageShift(Scheduler):
 class AnnealingShift(Scheduler):
     """`schedules.Annealing` for one hyperparameter, in the manner of Chainer's own shifts.
 
-    Absent, `start_lr` is the optimizer's value and `total_iters` the length of the stop trigger.
+    Args:
+        attr: The hyperparameter's name.
+        start_lr: The peak. By default the optimizer's value.
+        warmup_iter: The step at which the peak is reached.
+        total_iters: By default the length of the trainer's stop trigger.
+        decay_style: "cosine", "linear", "exponential" or "constant".
+        last_iter: Is added to the step.
+        min_lr: The least value after the rise.
+        optimizer: By default the updater's "main" optimizer.
+
+    Examples:
+        >>> shift = AnnealingShift("lr", warmup_iter=100, decay_style="linear")
     """
 
     def __init__(
@@ -147,9 +177,16 @@ class AnnealingShift(Scheduler):
 class GroupedAnnealingShift(Scheduler):
     """An annealing schedule for each keyword. The first that matches a parameter wins.
 
-    `finetune_group_lr_info` lists {"key_word": ..., "annealing_lr_params": {...}}, with the
-    arguments of `AnnealingShift`. `default`, such arguments or any schedule, is for all other
-    parameters. Without it they keep the optimizer's rate.
+    Args:
+        finetune_group_lr_info: For each group, a mapping of `key_word` to its keyword, and of
+            `annealing_lr_params` to arguments of `AnnealingShift`.
+        default: Such arguments, or any schedule, for all other parameters. Without it they keep
+            the optimizer's rate.
+        optimizer: By default the updater's "main" optimizer.
+
+    Examples:
+        >>> res5 = {"key_word": "res5", "annealing_lr_params": {"start_lr": 1e-3}}
+        >>> shift = GroupedAnnealingShift([res5], default={"start_lr": 1e-2})
     """
 
     def __init__(

@@ -27,12 +27,17 @@ EXIT_INTERRUPTED = 75
 class IntervalSnapshot(chainer.training.Extension):
     """Writes checkpoints/latest_ckpt.npz after every epoch, and keeps the one before it.
 
-    When the number n of finished epochs is a multiple of `save_n_epochs` and at least
-    `min_save_epoch`, it also keeps checkpoints/epoch_{n}_ckpt.npz, at most `keep_last` of them.
-    Inside an epoch it saves every `save_minutes`. On SIGTERM, SIGUSR1 or Ctrl-C it saves after the
-    step and exits with EXIT_INTERRUPTED; without `periodic`, that is all it does.
+    On SIGTERM, SIGUSR1 or Ctrl-C it saves after the step and exits with `EXIT_INTERRUPTED`.
+    Training waits only for a copy in memory, and the file is written in the background.
+    `cvfinetune.training.resume` reads it.
 
-    Training waits only for a copy in memory. The file is written in the background.
+    Args:
+        save_n_epochs: When the number n of finished epochs is a multiple of this, a copy is kept
+            as checkpoints/epoch_{n}_ckpt.npz.
+        min_save_epoch: The least n for such a copy.
+        save_minutes: How often to save inside an epoch, or 0 for never.
+        keep_last: How many numbered copies stay. By default all do.
+        periodic: If false, it saves only on a signal.
     """
 
     priority = -1000  # after every extension whose state it saves

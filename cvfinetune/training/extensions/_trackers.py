@@ -51,7 +51,13 @@ class _Tracker(chainer.training.Extension):
 
 
 class TensorBoardReport(_Tracker):
-    """Writes each row of the log as scalars, by iteration, into a folder below the trainer's."""
+    """Writes each row of the log as scalars, by iteration, into a folder below the trainer's.
+
+    The trainer needs a `LogReport`, and cvfinetune its extra `tensorboard`.
+
+    Args:
+        folder: Its name. Event files that are already there are replaced by the log so far.
+    """
 
     def __init__(self, folder: str = "tensorboard") -> None:
         self._library = import_extra("tensorboardX", "tensorboard")
