@@ -8,7 +8,7 @@ export PATH := $(BIN):$(PATH)
 # The tests start hundreds of processes, and each would compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-emulated demo lint install
+.PHONY: test test-emulated demo docs lint install
 
 test: install
 	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 "$(BIN)/pytest" -n 2 --dist worksteal $(ARGS)
@@ -24,6 +24,10 @@ demo: install
 	"$(BIN)/cvfinetune" train data.yml DIGITS GLOBAL -mt cvmodelz.ResNet18 --input_size 64 -e 3 \
 		-opt adamw -lr 1e-3 --augmentations random_crop -o demo/run --overwrite
 	"$(BIN)/cvfinetune" evaluate demo/run demo/digits/val -o demo/scores
+
+# Into site/. A broken link or anchor, or a docstring that names no real argument, is an error.
+docs: install
+	NO_MKDOCS_2_WARNING=1 "$(BIN)/mkdocs" build
 
 lint: install
 	"$(BIN)/ruff" check
