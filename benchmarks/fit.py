@@ -11,7 +11,7 @@ import yaml
 from _peers import add_peer_option, processor, timed, tuned_script
 
 from cvfinetune import kernels
-from cvfinetune.data._photos import read_splits
+from cvfinetune.data import Role, read_photos
 
 
 def main():
@@ -30,9 +30,12 @@ def main():
     add_peer_option(parser)
     args = parser.parse_args()
     threads = kernels.available_threads()
-    (train,), (test,) = read_splits(args.train), read_splits(args.test)
+    train, test = read_photos(args.train), read_photos(args.test)
     samples = {
-        name: [(str(photo.path), train.class_names.index(photo.label)) for photo in split.photos]
+        name: [
+            (str(photo.path), train.class_names.index(photo.label))
+            for photo in split.photos(Role.TRAIN)
+        ]
         for name, split in (("train", train), ("test", test))
     }
     print(f"{processor()}, {threads} threads", flush=True)

@@ -9,10 +9,11 @@ if TYPE_CHECKING:
     from cvfinetune.auto import fit
     from cvfinetune.inference import load
     from cvfinetune.kernels import accelerate
+    from cvfinetune.runs import Run
 
-__all__ = ["__version__", "accelerate", "fit", "load"]
+__all__ = ["Run", "__version__", "accelerate", "fit", "load"]
 __version__ = "1.0.0"
-_HOMES = {"accelerate": "kernels", "fit": "auto", "load": "inference"}
+_HOMES = {"Run": "runs", "accelerate": "kernels", "fit": "auto", "load": "inference"}
 
 _bundle.activate()
 

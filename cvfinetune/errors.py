@@ -2,8 +2,9 @@
 
 import difflib
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import TracebackType
+from typing import NoReturn
 
 __all__ = ["UserError"]
 
@@ -30,6 +31,17 @@ def first_few(items: Iterable[object], limit: int = 5) -> str:
     texts = [str(item) for item in items]
     rest = f" and {len(texts) - limit} more" if len(texts) > limit else ""
     return ", ".join(texts[:limit]) + rest
+
+
+def left_out(module: str, names: str, advice: str) -> Callable[[str], NoReturn]:
+    """A module's `__getattr__`, which says what to use in place of these names of 0.12."""
+
+    def refuse(name: str) -> NoReturn:
+        if name in names.split():
+            raise ImportError(f"{module}.{name} is left out since cvfinetune 1.0. {advice}")
+        raise AttributeError(f"module {module!r} has no attribute {name!r}")
+
+    return refuse
 
 
 def _report_uncaught(

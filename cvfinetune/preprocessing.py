@@ -34,14 +34,20 @@ class Preprocessing:
     """Call it with an image to get float32 of shape (3, size, size).
 
     Attributes:
+        size: The side of the result.
         framing: "crop" scales the short side to floor(size / crop_fraction) and keeps the centre,
             as timm does. "pad" scales the long side to `size`, and centres the image on the
             colour of `mean`. "squash" scales the whole image to the square. Only "crop" has a use
             for `crop_fraction`.
         white: The value of a white pixel before `mean` and `std` apply.
-        mean, std: Per channel, in `channel_order`.
+        mean: Per channel, in `channel_order`.
+        std: Likewise.
         reduced_decode: Whether JPEGs may be decoded at 1/2, 1/4 or 1/8 of their size.
         mirror: Whether left and right are swapped, as for 0.12's ResNet and VGG weights.
+
+    Examples:
+        >>> Preprocessing(size=32, framing="pad")(Image.new("RGB", (80, 60))).shape
+        (3, 32, 32)
     """
 
     size: int = 224

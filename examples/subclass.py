@@ -1,13 +1,13 @@
 """A finetuner with its own augmentation, rate groups and schedule.
 
-python examples/subclass.py data.yml CUB200 GLOBAL -mt cvmodelz.ResNet50 -g0
+python examples/subclass.py photos -mt cvmodelz.ResNet50 -g0
 """
 
 import numpy as np
 from PIL import ImageFilter
 
 from cvfinetune.data import ImageDataset
-from cvfinetune.finetuner import Finetuner, FinetunerFactory
+from cvfinetune.finetuner import Finetuner
 from cvfinetune.optimizer_hooks import FinetuneLR
 from cvfinetune.parser import FineTuneParser
 from cvfinetune.training.extensions import TriStageShift
@@ -32,4 +32,4 @@ class GentleFinetuner(Finetuner):
 
 
 opts = FineTuneParser().parse_args()
-FinetunerFactory(default=GentleFinetuner)(opts, dataset_cls=SometimesBlurred).run()
+GentleFinetuner(opts, dataset_cls=SometimesBlurred).run()

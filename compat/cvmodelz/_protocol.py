@@ -6,13 +6,13 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import chainer
 import chainer.functions as F
 
-from cvfinetune.models import Model
-from cvfinetune.models._weights import Weights, save_weights
+from cvfinetune.models import Model, Weights, save_weights
 
 Source = str | os.PathLike[str] | None
 
@@ -25,6 +25,11 @@ class ModelInfo:
     feature_layer: str
     classifier_layers: list[str]
     prepare_func: Callable[..., Any]
+    conv_map_layer: str | None = None  # what global pooling reads, where the model has that
+
+    @property
+    def n_conv_maps(self) -> int:
+        return self.feature_size
 
 
 class _Meta:
@@ -33,11 +38,23 @@ class _Meta:
     def __get__(self, model: Model | None, owner: type) -> Any:
         if model is None:
             return self
-        *_, features, head = model.stages()
+        *_, features, head = stages = model.stages()
+        maps = next((a.name for a, b in pairwise(stages) if b.run == model.global_pool), None)
         # Remembered, since a classifier that joins features gives the head a wider input.
         width = model.__dict__.setdefault("_feature_size", model.clf_layer.in_size)
         size = model.preprocessing.size
-        return ModelInfo(model.model_type, size, width, features.name, [head.name], model.prepare)
+        return ModelInfo(
+            model.model_type, size, width, features.name, [head.name], model.prepare, maps
+        )
+
+
+class _Pool:
+    """`model.pool(maps)`. It hides while links are added, since one may have this name."""
+
+    def __get__(self, model: Model | None, owner: type) -> Any:
+        if model is not None and model.within_init_scope:
+            raise AttributeError("pool")
+        return self if model is None else model.global_pool
 
 
 def extract(model: Model, x: Any) -> Any:
@@ -78,6 +95,6 @@ def load_for_finetune(model: Model, weights: Source, n_classes: int, **kwargs: A
 
 
 def install() -> None:
-    Model.meta = _Meta()
+    Model.meta, Model.pool = _Meta(), _Pool()
     for method in (extract, loss, accuracy, save, load, load_for_inference, load_for_finetune):
         setattr(Model, method.__name__, method)

@@ -12,7 +12,7 @@ import numpy as np
 from cvfinetune import kernels
 from cvfinetune import optimizer_hooks as hooks
 from cvfinetune._storage import state_of
-from cvfinetune.data._upload import normalized_on
+from cvfinetune.data import normalized_on
 from cvfinetune.kernels._verdicts import has_passed
 from cvfinetune.models import Classifier, Model, Stage
 from cvfinetune.optimizers import LossScale, Update

@@ -3,7 +3,7 @@
 from cvfinetune._storage._archive import Archive, restore, shapes_of, state_of
 from cvfinetune._storage._atomic import replacing, write_text, write_yaml
 from cvfinetune._storage._checkpoint import read_checkpoint
-from cvfinetune._storage._folder import FolderBusy, RunFolder
+from cvfinetune._storage._folder import SPLIT_COLUMNS, FolderBusy, RunFolder
 
 __all__ = [
     "Archive",

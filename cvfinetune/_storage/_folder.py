@@ -30,6 +30,8 @@ class RunFolder:
         self.report = self.path / "report.html"
         self.scores = [self.report, self.path / "scores.json", self.path / "predictions.csv"]
         self.meta = self.path / "meta"
+        self.arguments = self.meta / "args.yml"
+        self.versions = self.meta / "versions.yml"
         self.validation = self.meta / "validation.csv"
         self.final = self.path / "clf_final.npz"
         self.best = self.path / "clf_best.npz"
@@ -71,9 +73,14 @@ class RunFolder:
         files = [self.log, self.recipe, *weights]
         return [path for path in files if path.is_file()] + self.all_checkpoints()
 
-    def refuse_foreign_split(self) -> None:
+    def has_record(self) -> bool:
+        """Whether `train` or `fit` has begun here."""
+        return os.path.isfile(self.recipe) or os.path.isfile(self.arguments)
+
+    def refuse_foreign_split(self, *inputs: str | None) -> None:
         """Before a run writes split.csv, a name that people use too."""
-        if self.split.exists() and not self._has_own_split():
+        is_read = os.path.realpath(self.split) in map(os.path.realpath, filter(None, inputs))
+        if is_read or (self.split.exists() and not self._has_own_split()):
             raise UserError(f"This run would replace {self.split}. Choose another folder with -o.")
 
     def _has_own_split(self) -> bool:

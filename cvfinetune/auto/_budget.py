@@ -16,12 +16,9 @@ from cvfinetune._seeding import globals_restored
 from cvfinetune.auto._collection import Collection
 from cvfinetune.auto._plan import Plan, Trial, ladder
 from cvfinetune.errors import UserError
-from cvfinetune.features import Features, View
-from cvfinetune.features._dataset import thinned
-from cvfinetune.features._likeness import tiny_copies
-from cvfinetune.kernels._precision import arithmetic
+from cvfinetune.features import Features, View, thinned, tiny_copies
+from cvfinetune.kernels import arithmetic
 from cvfinetune.models import CrossEntropy, Model
-from cvfinetune.models._vit import VisionTransformer
 
 _MOST, _LEAST = 1.5, 0.375  # input sizes, over the weights' own
 _STEPS_DOWN = ((0.75, 1.0), (0.5, 0.4), (0.0, 0.0))  # down to this size, this share of the epochs
@@ -58,14 +55,21 @@ class _Pace(NamedTuple):
 class Budget:
     """Spends the time first on a trial, then on pixels, then on epochs and deeper trials."""
 
-    def __init__(self, model: Model, photos: Collection, n_train: float, only_head: bool) -> None:
-        self._model, self._photos = model, photos
+    def __init__(
+        self,
+        model: Model,
+        photos: Collection,
+        n_train: float,
+        only_head: bool,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._model, self._photos, self._clock = model, photos, clock
         self._n_train, self._only_head = n_train, only_head
-        self._unit = _seconds(self._features)
+        self._unit = self._seconds(self._features)
         sample = photos.paths[:: max(len(photos.photos) // 4, 1)]
         self._sketch = 0.0  # the seconds of the split's own look at a photo
         if not photos.given_val:
-            self._sketch = _seconds(lambda: list(tiny_copies(sample))) / len(sample)
+            self._sketch = self._seconds(lambda: list(tiny_copies(sample))) / len(sample)
         self._trials: list[Trial] = []
         self._uncached: dict[int, tuple[int, int]] = {}
 
@@ -85,13 +89,13 @@ class Budget:
         def spare(pace: _Pace, share: float) -> float:
             trials = first(share)
             end = started + 60 * minutes * (_AIM if trials else _AIM_WITHOUT_TRIALS)
-            return end - time.monotonic() - self._needed(pace, trials)
+            return end - self._clock() - self._needed(pace, trials)
 
         def best_choice(pace: _Pace) -> tuple[int, float]:
             return next((c for c in choices if spare(pace.at(c[0]), c[1]) >= 0), choices[-1])
 
         def least_share(pace: _Pace) -> float:
-            seconds = time.monotonic() - started + self._needed(pace.at(sizes[-1]), [])
+            seconds = self._clock() - started + self._needed(pace.at(sizes[-1]), [])
             return seconds / (60 * minutes)
 
         self._look_at(own)
@@ -105,7 +109,7 @@ class Budget:
         self._look_at(size)
         pace = pace.at(size)
         trials = self._filling(pace, first(share), max(spare(pace, share), 0))
-        needed = time.monotonic() - started + self._needed(pace, trials)
+        needed = self._clock() - started + self._needed(pace, trials)
         if needed > 60 * minutes * _REFUSED:
             raise UserError(
                 f"The budget is too small: --minutes is {minutes:g}, and these photos need about "
@@ -170,10 +174,10 @@ class Budget:
         spread = np.linspace(0, len(paths) - 1, features.batch_size).astype(int)
         views, outputs = [View(paths[n]) for n in spread], dict[str, np.ndarray]()
         with kernels.fixed_weights():
-            scored = batch = _seconds(lambda: outputs.update(features.compute(views)))
+            scored = batch = self._seconds(lambda: outputs.update(features.compute(views)))
             if arithmetic().precision != "fp32":
                 with kernels.using_precision("fp32", self._model.xp):
-                    scored = _seconds(lambda: features.compute(views))
+                    scored = self._seconds(lambda: features.compute(views))
         update = sum(self._update_seconds(trial, outputs[trial.frozen][0]) for trial in first)
         return _Pace(size, batch / len(views), scored / len(views), update)
 
@@ -187,30 +191,28 @@ class Budget:
         labels = model.xp.zeros(trial.batch_size, np.int32)
 
         def update() -> None:
-            x = np.stack([thinned(example, trial.token_share)] * trial.batch_size)
+            kept = thinned(example, trial.token_share, model.num_prefix_tokens)
+            x = np.stack([kept] * trial.batch_size)
             logits = model(model.device.send(x), start=trial.first_trained)
             optimizer.update(lambda: CrossEntropy()(logits, labels))
             float(model.clf_layer.b.array[0])  # waits for a GPU
 
         with globals_restored():
-            return _seconds(update)
+            return self._seconds(update)
 
     def _features(self, also: list[str] | None = None) -> Features:
-        return Features(self._model, self._model.stages()[-2].name, also=also or ())
+        return Features(self._model, self._model.feature_stage, also=also or ())
 
     def _sizes(self, own: int) -> list[int]:
         """Largest first."""
-        model = self._model
-        step = model.shape["patch"] if isinstance(model, VisionTransformer) else 8
-        least = max(_LEAST * own, model.min_size, 8)
+        step, least = self._model.size_multiple, max(_LEAST * own, self._model.min_size, 8)
         sizes = {own, *range(step, int(_MOST * own) + 1, step)}
         return sorted((size for size in sizes if size >= min(least, own)), reverse=True)
 
-
-def _seconds(work: Callable[[], object]) -> float:
-    """The median of three to seven calls, so that one hiccup does not decide the plan."""
-    work()  # compiles kernels and touches memory
-    times = timeit.repeat(work, number=1, repeat=3)
-    while len(times) < 7 and sum(times) < 0.75:
-        times.append(timeit.timeit(work, number=1))
-    return statistics.median(times)
+    def _seconds(self, work: Callable[[], object]) -> float:
+        """The median of three to seven calls, so that one hiccup does not decide the plan."""
+        work()  # compiles kernels and touches memory
+        times = timeit.repeat(work, timer=self._clock, number=1, repeat=3)
+        while len(times) < 7 and sum(times) < 0.75:
+            times.append(timeit.timeit(work, timer=self._clock, number=1))
+        return statistics.median(times)

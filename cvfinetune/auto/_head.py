@@ -9,10 +9,8 @@ import numpy as np
 
 from cvfinetune.auto._scores import log_softmax, photo_weights, temperature
 from cvfinetune.models import Model
-from cvfinetune.models._vit import VisionTransformer
 
 _ITERATIONS, _HISTORY = 40, 8
-_PATCH_MEAN_SCALE = 0.3  # DINOv2's class token tells more than the mean of its patches
 _ROWS_AT_ONCE = 1024
 
 
@@ -28,7 +26,7 @@ class Head(NamedTuple):
         host, layer = chainer.backend.CpuDevice(), model.clf_layer
         return cls(host.send(layer.W.array).copy(), host.send(layer.b.array).copy())
 
-    def cooled(self, divisor: float) -> "Head":
+    def temperature_scaled(self, divisor: float) -> "Head":
         return Head(self.W / divisor, self.b / divisor)
 
     def put_into(self, model: Model) -> None:
@@ -69,9 +67,7 @@ class Heads:
             self._within += residuals.T @ residuals / len(labels)
         # With one photo for each class, only the means vary.
         variance = self._within.trace() / width + 1e-2 * np.mean(self._means**2) + 1e-12
-        self._prior = np.full(width, variance)
-        if isinstance(model, VisionTransformer) and model.shape["pool_patches"]:
-            self._prior[width // 2 :] /= _PATCH_MEAN_SCALE**2
+        self._prior = np.full(width, variance) / np.square(model.feature_weights)
         self._whitenings: dict[float, np.ndarray] = {}
 
     def logistic(self, regularisation: Regularisation) -> Head:
@@ -102,7 +98,7 @@ class Heads:
         )
         w, b = w - w.mean(0), b - b.mean()
         divisor = temperature(Head(w, b)(self._features), self._labels, smoothing)
-        return self._uncentred(w, b).cooled(divisor)
+        return self._uncentred(w, b).temperature_scaled(divisor)
 
     def _whitening(self, shrinkage: float) -> np.ndarray:
         if shrinkage not in self._whitenings:

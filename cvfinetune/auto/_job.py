@@ -17,48 +17,40 @@ from cvfinetune.auto._budget import Budget
 from cvfinetune.auto._collection import Collection
 from cvfinetune.auto._plan import Plan, ladder
 from cvfinetune.auto._record import Record
-from cvfinetune.auto._request import Request
 from cvfinetune.auto._results import remove_trial_weights, write_results
 from cvfinetune.auto._search import Search
-from cvfinetune.data import DataConfig
 from cvfinetune.errors import UserError
-from cvfinetune.features import Features
-from cvfinetune.features._holdout import check_divisible, hold_out
-from cvfinetune.finetuner import _input, _machine
-from cvfinetune.finetuner._effects import gains_from_bfloat16
-from cvfinetune.finetuner._initial_weights import find_weights
-from cvfinetune.inference._evaluation import percent
-from cvfinetune.kernels._cards import gains_from_mixed
+from cvfinetune.features import Features, check_divisible, hold_out, usual_fraction
+from cvfinetune.finetuner import find_weights, gains_from_bfloat16, set_up, versions
+from cvfinetune.inference import percent
+from cvfinetune.kernels import gains_from_mixed
 from cvfinetune.models import Model, ModelFactory
-from cvfinetune.options import Options
-from cvfinetune.training.extensions._console import show
+from cvfinetune.options import FitOptions
+from cvfinetune.training.extensions import show
 
-_VAL_FRACTION, _MOST_HELD_OUT = 0.15, 2000
 _TRIALS_UNASKED = 2  # a third would take as long as all before it, so it needs a budget
 
 
 class Job:
     """Reads the photos and the backbone. Nothing is written before `carry_out`."""
 
-    def __init__(
-        self, request: Request, options: Options, device: Any, record: Record | None
-    ) -> None:
-        self._request, self._options = request, options
-        self._photos = photos = Collection(request)
-        self._model = _backbone(request, options, photos.class_names).to_device(device)
-        most = min(_VAL_FRACTION, _MOST_HELD_OUT / len(photos.photos))
-        self._fraction = request.val_fraction or most
+    def __init__(self, asked: FitOptions, device: Any, record: Record | None) -> None:
+        self._asked = asked
+        self._photos = photos = Collection(asked)
+        self._model = _backbone(asked, photos.class_names).to_device(device)
+        self._fraction = asked.val_fraction or usual_fraction(len(photos.photos))
         if device.xp is np:
-            self.precision = _cpu_precision(request, record, self._model)
+            fastest = "bf16" if gains_from_bfloat16(self._model, np) else "fp32"
+            self.precision = _precision(asked, record, fastest, foreign="mixed")
         else:
-            self.precision = gpu_precision(request, record, device.device.id)
+            self.precision = gpu_precision(asked, record, device.device.id)
         show(f"{len(photos.photos):,} photos in {len(photos.class_names):,} classes")
 
     def new_record(self, started: float) -> Record:
-        request, photos, folder = self._request, self._photos, RunFolder(self._options.output)
-        inputs = {os.path.realpath(path) for path in (request.photos, request.test) if path}
+        asked, photos, folder = self._asked, self._photos, RunFolder(self._asked.output)
+        inputs = {os.path.realpath(path) for path in (asked.photos, asked.test) if path}
         for path in [*folder.scores, folder.split]:
-            is_kept = path in folder.scores and path.exists() and not self._options.overwrite
+            is_kept = path in folder.scores and path.exists() and not self._asked.overwrite
             if is_kept or os.path.realpath(path) in inputs:
                 raise UserError(f"fit would replace {path}. Choose another folder with -o.")
         if not photos.given_val:
@@ -67,32 +59,30 @@ class Job:
         selected_by = "balanced_accuracy" if photos.is_unequal else "accuracy"
         plan = dataclasses.asdict(self._new_plan(started))
         digests = photos.fingerprint(), _digest(self._model)
-        return Record(vars(request), *digests, self._model.model_type, plan, selected_by)
+        return Record(asked.request(), *digests, self._model.model_type, plan, selected_by)
 
     def checked(self, record: Record) -> Record:
         record.check("photos", self._photos.fingerprint())
         record.check("backbone", _digest(self._model))
-        return dataclasses.replace(record, request=vars(self._request))
+        return dataclasses.replace(record, request=self._asked.request())
 
     def carry_out(self, record: Record, folder: RunFolder, command: str) -> None:
         """A resumed run takes every step again, and finds done what takes long."""
         model, photos, plan = self._model, self._photos, Plan.of(record.plan)
-        options = dataclasses.replace(
-            self._options, output=str(folder.path), precision=self.precision
-        )
+        asked = dataclasses.replace(self._asked, output=str(folder.path), precision=self.precision)
         model.preprocessing = dataclasses.replace(model.preprocessing, size=plan.input_size)
-        write_yaml(folder.meta / "versions.yml", _machine.versions(model.device))
+        write_yaml(folder.versions, versions(model.device))
 
         show(f"Reading the photos with {model.model_type} at {plan.input_size} px.")
-        progress = not options.no_progress
+        progress = not asked.no_progress
         also = [trial.frozen for trial in plan.trials[:1] if trial.cached]
-        below_head = Features(model, model.stages()[-2].name, also=also, progress=progress)
+        below_head = Features(model, model.feature_stage, also=also, progress=progress)
         features = below_head.stack(photos.paths)
         is_val = np.array(photos.given_val or self._held_out(features, folder))
         if photos.is_unequal:
             show("The classes are very unequal: weighting them, and going by balanced accuracy.")
 
-        search, record.tried = Search(model, photos, is_val, options, command), []
+        search, record.tried = Search(model, photos, is_val, asked, command), []
         for candidate in search.candidates(features, plan.trials):
             record.tried.append(tried := candidate.summary())
             record.chosen = search.best.name
@@ -104,14 +94,14 @@ class Job:
         remove_trial_weights(folder)
 
     def _new_plan(self, started: float) -> Plan:
-        request, model, photos = self._request, self._model, self._photos
-        n_photos, only_head = len(photos.photos), bool(request.only_head)
+        asked, model, photos = self._asked, self._model, self._photos
+        n_photos, only_head = len(photos.photos), asked.only_head
         n_val = sum(photos.given_val) if photos.given_val else self._fraction * n_photos
-        if request.minutes is None:
+        if asked.minutes is None:
             trials = [] if only_head else ladder(model, n_photos - n_val, n_photos)
             return Plan(model.preprocessing.size, self.precision, trials[:_TRIALS_UNASKED])
         budget = Budget(model, photos, n_photos - n_val, only_head)
-        plan, seconds = budget.plan(request.minutes, started, request.input_size is not None)
+        plan, seconds = budget.plan(asked.minutes, started, asked.input_size is not None)
         steps = sum(trial.updates(n_photos - n_val) for trial in plan.trials)
         work = f"up to about {steps:,} steps of training" if steps else "the head alone"
         show(f"The plan takes {seconds / 60:.1f} minutes: {plan.input_size} px, and {work}.")
@@ -120,38 +110,31 @@ class Job:
     def _held_out(self, features: np.ndarray, folder: RunFolder) -> list[bool]:
         """Kept apart from split.csv, which people open and save in spreadsheets."""
         photos, kept = self._photos, Path(folder.meta, "held_out.json")
-        if self._options.resume is not None and folder.split.exists() and kept.exists():
+        if self._asked.resume is not None and folder.split.exists() and kept.exists():
             return json.loads(read_text(kept))
-        holdout = hold_out(photos.photos, features, self._fraction, self._options.seed or 0)
+        holdout = hold_out(photos.photos, features, self._fraction, self._asked.seed)
         kept.unlink(missing_ok=True)
         holdout.write(folder.split, photos.photos)
         write_text(kept, json.dumps(holdout.is_held))
         return holdout.is_held
 
 
-def gpu_precision(request: Request, record: Record | None, gpu: int) -> str:
-    if request.precision:
-        return request.precision
-    if record:  # it may have begun on a CPU
-        return "fp32" if record.plan["precision"] == "bf16" else record.plan["precision"]
-    return "mixed" if gains_from_mixed(gpu) else "fp32"
+def gpu_precision(asked: FitOptions, record: Record | None, gpu: int) -> str:
+    return _precision(asked, record, "mixed" if gains_from_mixed(gpu) else "fp32", foreign="bf16")
 
 
-def _cpu_precision(request: Request, record: Record | None, model: Model) -> str:
-    if request.precision:
-        return request.precision
-    if record:  # it may have begun on a GPU
-        return "fp32" if record.plan["precision"] == "mixed" else record.plan["precision"]
-    return "bf16" if gains_from_bfloat16(model, np) else "fp32"
+def _precision(asked: FitOptions, record: Record | None, fastest: str, foreign: str) -> str:
+    """A run may have begun on the other kind of device, in a precision that is `foreign` here."""
+    planned = record.plan["precision"] if record else fastest
+    return asked.precision or ("fp32" if planned == foreign else planned)
 
 
-def _backbone(request: Request, options: Options, class_names: list[str]) -> Model:
-    seed_globals(options.seed or 0, Stream.INITIAL_WEIGHTS)
-    model = ModelFactory.new(options.model_type, n_classes=len(class_names))
-    if weights := find_weights(options, DataConfig({}, options.data), chainer.Chain(model=model)):
-        weights.load_into(model, keep_head=False)
-    _input.apply_options(options, model, crop=False, reduced_decode=True)
-    framing = request.framing or model.preprocessing.framing
+def _backbone(asked: FitOptions, class_names: list[str]) -> Model:
+    options = asked.for_training()
+    seed_globals(asked.seed, Stream.INITIAL_WEIGHTS)
+    model = ModelFactory.new(asked.model_type, n_classes=len(class_names))
+    set_up(model, find_weights(options, chainer.Chain(model=model)), options)
+    framing = asked.framing or model.preprocessing.framing
     model.preprocessing = dataclasses.replace(model.preprocessing, framing=framing)
     model.class_names = list(class_names)
     return model

@@ -4,9 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, Self
 
-from cvfinetune.features import FeatureCache
-from cvfinetune.features._features import entry_bytes
-from cvfinetune.finetuner._caching import has_tokens
+from cvfinetune.features import FeatureCache, entry_bytes, has_tokens
 from cvfinetune.models import Model
 
 _DEPTHS = (0.25, 0.5, 1.0)  # of the stages that have weights; the lowest always stays frozen
@@ -44,11 +42,7 @@ class Plan:
 
     @classmethod
     def of(cls, stored: dict[str, Any]) -> Self:
-        return cls(
-            stored["input_size"],
-            stored["precision"],
-            [Trial(**trial) for trial in stored["trials"]],
-        )
+        return cls(**stored | {"trials": [Trial(**trial) for trial in stored["trials"]]})
 
 
 def ladder(model: Model, n_train: float, n_photos: int) -> list[Trial]:

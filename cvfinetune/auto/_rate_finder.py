@@ -12,12 +12,12 @@ import chainer
 import numpy as np
 from tqdm import tqdm
 
-from cvfinetune._ranks import launched_size
+from cvfinetune._ranks import launched_size, world
 from cvfinetune._storage import replacing
 from cvfinetune.errors import UserError
-from cvfinetune.finetuner import Finetuner
-from cvfinetune.optimizer_hooks._optimizer import rate_name
-from cvfinetune.optimizers._divergence import Diverged
+from cvfinetune.finetuner import Finetuner, computing
+from cvfinetune.optimizer_hooks import rate_name
+from cvfinetune.optimizers import Diverged
 from cvfinetune.training.extensions import Freeze
 
 _logger = logging.getLogger(__name__)
@@ -77,7 +77,12 @@ def find_rate(
 ) -> RateSweep:
     """Sweep `--learning_rate` for a run's options, on a model of its own. It writes no run.
 
-    `finetuner` builds that run from options: a class, or a `FinetunerFactory`.
+    Args:
+        opts: `Options`, or a parser's result.
+        finetuner: What builds that run from options: a class, or a `FinetunerFactory`.
+        min_rate: The first rate.
+        max_rate: The last. The sweep ends earlier if the loss blows up.
+        steps: The updates between them.
     """
     if not 0 < min_rate < max_rate < math.inf:
         raise UserError(f"--min_rate ({min_rate:g}) must be above 0 and below --max_rate.")
@@ -90,15 +95,14 @@ def find_rate(
         tuner = finetuner(argparse.Namespace(**vars(opts) | apart))
         for name in tuner.options.changed("group_schedules", "cache_features"):
             _logger.warning("The sweep runs without --%s.", name)
-        with tuner._computing():
+        with computing(tuner.options, tuner.device, world()):
             return _sweep(tuner, np.geomspace(min_rate, max_rate, steps).tolist())
 
 
 def _sweep(tuner: Finetuner, rates: list[float]) -> RateSweep:
     trainer, losses = tuner.new_trainer(), list[float]()
-    for entry in trainer._extensions.values():
-        if isinstance(entry.extension, Freeze):  # and it stays as in the first epoch
-            entry.extension.initialize(trainer)
+    for freeze in trainer.find_extensions(Freeze):  # and it stays as in the first epoch
+        freeze.initialize(trainer)
     try:
         for rate in tqdm(rates, "sweep", leave=False, disable=tuner.options.no_progress or None):
             setattr(tuner.opt.hyperparam, rate_name(tuner.opt), rate)

@@ -6,13 +6,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from cvfinetune._storage import RunFolder, write_yaml
-from cvfinetune._text import read_yaml
 from cvfinetune.errors import UserError
-from cvfinetune.finetuner._start import Start, plan_start
-from cvfinetune.options import Options
-from cvfinetune.options._values import DefaultOutput
-
-_FORMAT_VERSION = 1
+from cvfinetune.finetuner import Start, plan_start
+from cvfinetune.options import DefaultOutput, FitOptions, compare
+from cvfinetune.runs import RECIPE_FORMAT, read_recipe
 
 
 @dataclass
@@ -27,18 +24,14 @@ class Record:
     selected_by: str
     tried: list[dict[str, Any]] = field(default_factory=list)
     chosen: str | None = None
-    format: int = _FORMAT_VERSION
+    format: int = RECIPE_FORMAT
 
     @classmethod
-    def read(cls, path: Path) -> Self:
-        stored = read_yaml(path)
-        version = stored.get("format") if isinstance(stored, dict) else None
-        if isinstance(version, int) and version > _FORMAT_VERSION:
-            raise UserError(f"{path} has format version {version}. Upgrade cvfinetune.")
+    def read(cls, folder: RunFolder) -> Self:
         try:
-            return cls(**stored)
+            return cls(**read_recipe(folder))
         except TypeError:
-            raise UserError(f"{path} is not as fit wrote it. Use --overwrite.") from None
+            raise UserError(f"{folder.recipe} is not as fit wrote it. Use --overwrite.") from None
 
     def check(self, what: str, digest: str) -> None:
         """`what` is "photos" or "backbone"."""
@@ -53,23 +46,26 @@ class Record:
         write_yaml(path, dataclasses.asdict(self))
 
 
-def find_start(options: Options) -> tuple[Options, Start, Record | None]:
-    """The options with their output folder settled, and the record of the run to go on with."""
-    if options.resume not in (None, "", "auto"):
-        named = RunFolder(str(options.resume))
-        if not (
-            isinstance(options.output, DefaultOutput) or named.is_same(RunFolder(options.output))
-        ):
+def find_start(asked: FitOptions) -> tuple[FitOptions, Start, Record | None]:
+    """The options with all that was open settled, and the record of the run to go on with."""
+    if asked.resume not in (None, "", "auto"):
+        if not asked.given("output"):  # which a resume command spells out
+            asked = dataclasses.replace(asked, output=DefaultOutput(asked.resume))
+        elif not RunFolder(str(asked.resume)).is_same(RunFolder(asked.output)):
             raise UserError(
                 "fit goes on in the run's own folder. Give it once, as -o RUN --resume."
             )
-        if isinstance(options.output, DefaultOutput):  # which a resume command spells out
-            options = dataclasses.replace(options, output=DefaultOutput(options.resume))
-    folder = RunFolder(options.output)
-    if options.resume is not None:
-        if folder.recipe.is_file():
-            return options, Start({}, in_place=True), Record.read(folder.recipe)
-        if options.resume != "auto" or folder.results():
-            raise UserError(f"There is no run of fit to resume: {folder.recipe} does not exist.")
-    start = plan_start(dataclasses.replace(options, resume=None))
-    return dataclasses.replace(options, output=start.settled["output"]), start, None
+    folder = RunFolder(asked.output)
+    if asked.resume is not None and folder.recipe.is_file():
+        record = Record.read(folder)
+        taken, differing, lines = compare(asked, record.request)
+        if differing:
+            raise UserError(
+                f"The options differ from those of the run:{lines}\nLeave them out to go on, "
+                "or start afresh with --overwrite, which still finds the features in the cache."
+            )
+        return dataclasses.replace(asked, **taken), Start({}, in_place=True), record
+    if asked.resume is not None and (asked.resume != "auto" or folder.results()):
+        raise UserError(f"There is no run of fit to resume: {folder.recipe} does not exist.")
+    start = plan_start(asked.for_training(resume=None))
+    return dataclasses.replace(asked, **start.settled), start, None

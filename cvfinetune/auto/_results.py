@@ -11,17 +11,14 @@ from cvfinetune._storage import RunFolder, write_text, write_yaml
 from cvfinetune.auto._collection import Collection
 from cvfinetune.auto._scores import Score, log_softmax
 from cvfinetune.auto._search import Candidate
-from cvfinetune.data._table import Photo, csv_rows
+from cvfinetune.data import Photo, write_photos
 from cvfinetune.features import Features
-from cvfinetune.inference import Evaluation
-from cvfinetune.inference._evaluation import judge, log_of, percent, trials_of
-from cvfinetune.kernels._precision import arithmetic
-from cvfinetune.models import Classifier, Model
-from cvfinetune.models._base import infer
-from cvfinetune.models._weights import save_weights
-from cvfinetune.report import write_report
-from cvfinetune.report._tables import write_scores
-from cvfinetune.training.extensions._console import show
+from cvfinetune.inference import Evaluation, judge, percent
+from cvfinetune.kernels import arithmetic
+from cvfinetune.models import Classifier, Model, infer, save_weights
+from cvfinetune.report import write_report, write_scores
+from cvfinetune.runs import Run
+from cvfinetune.training.extensions import show
 
 
 def write_results(
@@ -40,11 +37,11 @@ def write_results(
         score = Score.of(_logits(model, validated, progress), score.labels, score.balanced)
     for param in model.clf_layer.params():  # so that every reader of the weights is calibrated
         param.array /= score.temperature
-    with csv_rows(folder.validation, "path", "label") as write:
-        for photo in validated:
-            write(str(photo.path), photo.label)
+    write_photos(folder.validation, validated)
     metrics = _metrics("val", validated, score.logits, photos)
-    log = log_of(chosen.folder) or [{"epoch": 0, "iteration": 0, **metrics}]
+    log = (
+        Run(chosen.folder.path).log if chosen.folder else [{"epoch": 0, "iteration": 0, **metrics}]
+    )
     write_text(folder.log, json.dumps(log, indent=4))
 
     scored, logits = validated, score.logits
@@ -55,7 +52,7 @@ def write_results(
         about["unreadable"] = photos.unreadable
         metrics |= _metrics("test", scored, logits, photos)
     about |= {"model": f"{model.model_type} at {model.preprocessing.size} px"}
-    about |= {"weights": str(folder.final), "log": log, "trials": trials_of(folder)}
+    about |= {"weights": str(folder.final), "log": log, "trials": Run(folder.path).trials}
     evaluation = _evaluation(scored, logits, photos, **about)
     write_yaml(folder.evaluation, metrics)
     write_scores(evaluation, folder.path)
@@ -63,8 +60,8 @@ def write_results(
     # Last, because it is what marks a run as finished.
     position = {name: log[-1][name] for name in ("epoch", "iteration")}
     save_weights(folder.final, Classifier(model), temperature=score.temperature, **position)
-    scores = ", ".join(f"{name} {percent(value)}" for name, value in evaluation._headline().items())
-    show("\n".join([*evaluation._notes(), f"{'Test' if photos.test else 'Validation'}: {scores}"]))
+    scores = ", ".join(f"{name} {percent(value)}" for name, value in evaluation.headline().items())
+    show("\n".join([*evaluation.notes(), f"{'Test' if photos.test else 'Validation'}: {scores}"]))
 
 
 def remove_trial_weights(folder: RunFolder) -> None:

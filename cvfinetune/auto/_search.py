@@ -14,14 +14,13 @@ from cvfinetune.auto._collection import Collection
 from cvfinetune.auto._head import REGULARISATIONS, Head, Heads
 from cvfinetune.auto._plan import Trial
 from cvfinetune.auto._scores import Score
-from cvfinetune.auto._trial import LABEL_SMOOTHING, TrialRun, weights_of
+from cvfinetune.auto._trial import LABEL_SMOOTHING, trial_options
 from cvfinetune.features import Features, View
-from cvfinetune.models import Model
-from cvfinetune.models._base import infer
-from cvfinetune.models._weights import Weights
-from cvfinetune.optimizers._divergence import Diverged
-from cvfinetune.options import Options
-from cvfinetune.training.extensions._console import show
+from cvfinetune.finetuner import Finetuner
+from cvfinetune.models import Model, Weights, infer
+from cvfinetune.optimizers import Diverged
+from cvfinetune.options import FitOptions
+from cvfinetune.training.extensions import show
 
 _FEWEST_MISTAKES = 15  # with fewer left, validation could not show that a deeper trial pays
 _SHRINKAGE = 0.3
@@ -50,7 +49,7 @@ class Search:
     model: Model
     photos: Collection
     is_val: np.ndarray
-    options: Options
+    asked: FitOptions
     resume_command: str
     best: Candidate = dataclasses.field(init=False)
 
@@ -82,11 +81,12 @@ class Search:
         """Also brings `features` up to date."""
         trained, updates = f"{trial.first_trained} and above", trial.updates(sum(~self.is_val))
         show(f"Training {trained} for {updates:,} steps.")
-        folder = RunFolder(RunFolder(self.options.output).trials / trial.name)
+        folder = RunFolder(RunFolder(self.asked.output).trials / trial.name)
         if not folder.final.exists():
-            annotations = self.photos.annotations(self.is_val.tolist())
-            about = self.photos.is_unequal, self.resume_command
-            TrialRun(self.options, trial, self.model, annotations, folder, *about).run()
+            photos, model = self.photos, self.model
+            options = trial_options(self.asked, trial, model, folder.path, photos.is_unequal)
+            tuner = Finetuner(options, photos=photos.annotations(self.is_val), weights=model)
+            tuner.run(resume_command=self.resume_command)
         Weights.read(folder.final).load_into(self.model, keep_head=True)
 
         # The trained head has seen only thinned tokens, and features that kept changing.
@@ -102,8 +102,8 @@ class Search:
         return dataclasses.replace(candidate, folder=folder)
 
     def _recompute(self, features: np.ndarray, trial: Trial) -> None:
-        model, paths, progress = self.model, self.photos.paths, not self.options.no_progress
-        below_head = model.stages()[-2].name
+        model, paths, progress = self.model, self.photos.paths, not self.asked.no_progress
+        below_head = model.feature_stage
         if not trial.cached:
             features[...] = Features(model, below_head, progress=progress).stack(paths)
             return
@@ -132,4 +132,4 @@ class Search:
         n = int(np.argmax([score.clear_gain(scores[0]) for score in scores]))
         head, settings = fitted[n]
         head.put_into(self.model)
-        return Candidate(name, trained, settings, scores[n], weights_of(self.model))
+        return Candidate(name, trained, settings, scores[n], Weights.of_model(self.model))

@@ -13,7 +13,7 @@ __all__ = ["main"]
 # Each is a module here with a `main(argv)`, imported only when it runs.
 _COMMANDS = {
     "fit": "train a good classifier on a folder of photos, with nothing to tune",
-    "train": "fine-tune a model on a data set from data.yml",
+    "train": "fine-tune a model on photos, with a recipe of your own",
     "lr-find": "plot loss against rate for a train command, and suggest a rate",
     "predict": "name the likeliest classes of photos",
     "evaluate": "score a model on labelled photos, and write a report",
@@ -25,6 +25,7 @@ _COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    """Run a command, such as `main(["predict", "run", "photos"])`. By default, the process's."""
     argv = sys.argv[1:] if argv is None else list(argv)
     parser = argparse.ArgumentParser("cvfinetune", description="Fine-tune image classifiers.")
     parser.add_argument("--version", action="version", version=cvfinetune.__version__)

@@ -7,7 +7,7 @@ def main(argv: list[str]) -> None:
     parser = Parser("cache", __doc__)
     parser.add_argument("--clear", action="store_true", help="remove all features")
     args = parser.read(argv)
-    from cvfinetune.features._cache import GB, FeatureCache
+    from cvfinetune.features import GB, FeatureCache
 
     cache = FeatureCache()
     if args.clear:

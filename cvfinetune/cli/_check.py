@@ -16,21 +16,22 @@ def main(argv: list[str]) -> None:
     )
     parser.add_columns()
     args = parser.read(argv)
-    from cvfinetune.data import DataConfig
-    from cvfinetune.data._check import check_photos
-    from cvfinetune.data._photos import read_splits
+    from cvfinetune.data import DataConfig, check_photos, read_photos
 
     sources = args.photos
     if sources[0].lower().endswith((".yml", ".yaml")):
         if len(sources) not in (2, 3):
             parser.error(f"name one data set after {sources[0]}")
         sources = [DataConfig.read(sources[0]).dataset(*sources[1:])]
-    splits = [s for path in sources for s in read_splits(path, args.path_column, args.label_column)]
-    if not any(split.photos for split in splits):
+    columns = {"path_column": args.path_column, "label_column": args.label_column}
+    read = [read_photos(source, **columns) for source in sources]
+    if not any(annotations.uuids for annotations in read):
         raise UserError(f"There are no photos in {' '.join(args.photos)}.")
-    for split in splits:
-        show(f"{split.name}: {len(split.photos):,} photos in {len(split.class_names):,} classes")
-    findings = check_photos(splits)
+    for annotations in read:
+        for role, name in annotations.split_names.items():
+            labels = list(map(annotations.label, annotations.uuids_in(role)))
+            show(f"{name}: {len(labels):,} photos in {len(set(labels)):,} classes")
+    findings = check_photos(read)
     for finding in findings:
         show("\n  ".join([f"\n{finding.title}: {len(finding.cases):,}", *finding.cases]))
     if not findings:

@@ -10,7 +10,7 @@ from cvfinetune.cli._shared import Parser, show
 from cvfinetune.errors import UserError
 
 if TYPE_CHECKING:
-    from cvfinetune.kernels._examination import Finding
+    from cvfinetune.kernels import Finding
 
 _PACKAGES = (
     *("numpy", "pillow", "onednn-cpu-gomp", "cupy-cuda12x", "cupy-cuda13x", "nvidia-cudnn-cu12"),
@@ -49,8 +49,7 @@ def _check_cpu() -> "list[Finding]":
     import numpy as np
 
     from cvfinetune import kernels
-    from cvfinetune.kernels._examination import examine
-    from cvfinetune.kernels._verdicts import UNIT_PATHS
+    from cvfinetune.kernels import UNIT_PATHS, examine
 
     show(f"\nCPU\n  {(described := kernels.describe_backend(np))}")
     if described.startswith("Chainer"):
@@ -59,11 +58,11 @@ def _check_cpu() -> "list[Finding]":
 
 
 def _check_gpu(gpu: int) -> "list[Finding]":
-    from cvfinetune.kernels import _cards, _verdicts
+    from cvfinetune.kernels import Card, findings, gpu_count, require_gpu, verdict_folder
 
     show(f"\nGPU {gpu}")
     try:
-        _cards.require_gpu(gpu)
+        require_gpu(gpu)
     except UserError as error:
         show(f"  Not available. {error}")
         return []
@@ -73,14 +72,14 @@ def _check_gpu(gpu: int) -> "list[Finding]":
 
     driver = cupy.cuda.runtime.driverGetVersion()
     show(f"  The driver supports CUDA {driver // 1000}.{driver % 1000 // 10}.")
-    for number in range(_cards.gpu_count()):
-        card = _cards.Card.numbered(number)
+    for number in range(gpu_count()):
+        card = Card.numbered(number)
         show(f"  GPU {number}: {card}, {card.memory / 2**30:.0f} GiB")
     show(f"  {', '.join(library_versions())}")
-    has_tf32, found = _cards.Card.numbered(gpu).capability >= 80, []
+    has_tf32, found = Card.numbered(gpu).capability >= 80, []
     for precision in ("fp32", *["tf32"] * has_tf32, "mixed"):
-        found += _shown(precision, _verdicts.findings(gpu, precision, renew=True))
-    show(f"  The verdicts are kept in {_verdicts.verdict_folder()}")
+        found += _shown(precision, findings(gpu, precision, renew=True))
+    show(f"  The verdicts are kept in {verdict_folder()}")
     return found
 
 

@@ -19,8 +19,7 @@ def main(argv: list[str]) -> None:
     parser.add_columns()
     parser.add_argument("--skip_bad_images", action="store_true", help="leave out unreadable ones")
     args = parser.read(argv)
-    from cvfinetune.report import write_report
-    from cvfinetune.report._tables import write_scores
+    from cvfinetune.report import write_report, write_scores
 
     evaluation = load(args).evaluate(
         args.photos,

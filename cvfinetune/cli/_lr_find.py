@@ -2,18 +2,18 @@
 
 from pathlib import Path
 
-from cvfinetune.parser import FineTuneParser
+from cvfinetune.parser import TrainParser
 
 
 def main(argv: list[str]) -> None:
-    parser = FineTuneParser(prog="cvfinetune lr-find")
+    parser = TrainParser(prog="cvfinetune lr-find")
     sweep = parser.add_argument_group("the sweep, whose lr_find.png and lr_find.csv go to -o")
     sweep.add_argument("--min_rate", type=float, default=1e-6, help="the first (default: 1e-6)")
     sweep.add_argument("--max_rate", type=float, default=10.0, help="the last (default: 10)")
     sweep.add_argument("--steps", type=int, default=100, help="updates (default: 100)")
     opts = parser.parse_args(argv[argv[:1] == ["train"] :])
     from cvfinetune.auto import find_rate  # late, so that --help needs no Chainer
-    from cvfinetune.data._table import csv_rows
+    from cvfinetune.data import csv_rows
 
     found = find_rate(opts, min_rate=opts.min_rate, max_rate=opts.max_rate, steps=opts.steps)
     found.plot(plot := Path(opts.output, "lr_find.png"))

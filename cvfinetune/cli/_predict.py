@@ -30,8 +30,7 @@ def main(argv: list[str]) -> None:
         parser.error("--top must be at least 1")
     if missing := [path for path in args.photos if not os.path.lexists(os.path.expanduser(path))]:
         raise UserError(f"There is no such file or folder: {first_few(missing)}.")
-    from cvfinetune.data._photos import find_images
-    from cvfinetune.data._table import csv_rows
+    from cvfinetune.data import csv_rows, find_images
 
     found = done = 0
 

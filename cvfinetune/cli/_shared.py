@@ -3,7 +3,10 @@
 import argparse
 import re
 import sys
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
+
+from cvfinetune.options import FLAGS, Flag
 
 if TYPE_CHECKING:
     from cvfinetune.inference import Predictor
@@ -21,18 +24,22 @@ class Parser(argparse.ArgumentParser):
         if gpu:
             self.add_argument("--gpu", "-g", type=int, metavar="ID", help="default: the CPU")
 
+    def add_flags(self, flags: Mapping[str, Flag]) -> None:
+        titles = dict.fromkeys(flag.group for flag in flags.values())
+        groups = {title: self.add_argument_group(title) for title in titles}
+        for name, flag in flags.items():
+            names, details = flag.argument(name)
+            groups[flag.group].add_argument(*names, **details)
+
     def add_columns(self) -> None:
-        for name in ("path", "label"):
-            text = f"in a CSV: the header or number of the {name}s' column"
-            self.add_argument(f"--{name}_column", metavar="COLUMN", help=text)
+        self.add_flags({name: FLAGS[name] for name in ("path_column", "label_column")})
 
     def read(self, argv: list[str]) -> argparse.Namespace:
         """Parse, and send log messages to the terminal."""
         args = self.parse_intermixed_args(argv)
-        from cvfinetune.options import Options  # late, as all else, so that --help is quick
-        from cvfinetune.parser._messages import configure_messages
+        from cvfinetune.parser import configure_messages  # late, so that --help is quick
 
-        configure_messages(Options(data="-", dataset="-", model_type="-", debug=args.debug))
+        configure_messages(args.debug)
         return args
 
 

@@ -1,94 +1,150 @@
-"""Which images a data set has, with their classes and their split."""
+"""Labelled photos, whatever their layout on the disk."""
 
 import copy
+import enum
 import hashlib
 import json
 import os
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cvfinetune.data._config import DatasetEntry
 from cvfinetune.errors import UserError, first_few
 
 
+class Role(enum.IntEnum):
+    """What a photo is for. The values are part of fingerprints, and True and False fit."""
+
+    VAL = 0
+    TRAIN = 1
+    TEST = 2
+
+
 class Sample(NamedTuple):
-    path: str  # below the image folder, with forward slashes
+    path: str  # from the image folder, with forward slashes
     label: int
-    is_train: bool
+    role: Role
+    group: str = ""  # photos that share one stay on one side of a split
+
+
+class Photo(NamedTuple):
+    """A sample, spelt out."""
+
+    path: Path
+    label: str
+    group: str = ""
 
 
 class Annotations:
-    """The images of a data set, each known by a string, its uuid. See `read_annotations`.
+    """Labelled photos, each known by a string, its uuid. `read_annotations` reads them from files.
+
+    Args:
+        image_folder: Where relative paths begin.
+        samples: For each uuid, `(path, label, is_train)`. A photo that does not train validates.
+        class_names: A label is an index into this list.
+        n_classes: The rows of a fresh head, if they are to be more than the names.
 
     Attributes:
-        class_names: A label is an index into this list.
-        n_classes: What data.yml says, which may be more than there are names.
-        uuids, train_uuids, test_uuids: Lists, in the order of the annotation files.
+        uuids: All photos, in the order of the annotation files.
+        train_uuids: Those that train.
+        test_uuids: Those that validate.
         written_labels: For each class, the number that the annotation files give it.
         entry: What they were read from.
+
+    Examples:
+        >>> samples = {"a": ("cat/1.jpg", 0, True), "b": ("cat/2.jpg", 0, False)}
+        >>> photos = Annotations(Path("photos"), samples, ["cat", "dog"])
+        >>> photos.train_uuids, photos.image_path("b").as_posix()
+        (['a'], 'photos/cat/2.jpg')
     """
 
     def __init__(
         self,
         image_folder: Path,
-        samples: Mapping[str, Sample],
+        samples: Mapping[str, tuple[Any, ...]],
         class_names: Sequence[str],
         n_classes: int | None = None,
     ) -> None:
-        self.image_folder = image_folder
+        self.image_folder = Path(image_folder)
         self.class_names = list(class_names)
         self.n_classes = n_classes or len(class_names)
         self.written_labels = list(range(len(class_names)))
-        self.entry = DatasetEntry(image_folder)
-        self._take(samples)
+        self.entry = DatasetEntry(self.image_folder)
+        self._take({uuid: Sample(*sample) for uuid, sample in samples.items()})
+        # The splits that the layout has, even empty ones, as messages call them.
+        self.split_names = {r: r.name.lower() for r in (Role.TRAIN, Role.VAL) if self.uuids_in(r)}
+        self.empty_classes: list[str] = []  # they have a folder, but no photo
 
     def _take(self, samples: Mapping[str, Sample]) -> None:
         self._samples = samples
         self.uuids = list(samples)
-        self.train_uuids = [uuid for uuid, sample in samples.items() if sample.is_train]
-        self.test_uuids = [uuid for uuid, sample in samples.items() if not sample.is_train]
+        self.train_uuids, self.test_uuids = self.uuids_in(Role.TRAIN), self.uuids_in(Role.VAL)
+
+    def _with(self, samples: Iterable[tuple[str, Sample]]) -> "Annotations":
+        changed = copy.copy(self)
+        changed._take(dict(samples))
+        return changed
+
+    def uuids_in(self, role: Role) -> list[str]:
+        """The uuids of one split."""
+        return [uuid for uuid, sample in self._samples.items() if sample.role == role]
+
+    def photos(self, role: Role) -> list[Photo]:
+        """The path, class name and group of each photo in one split."""
+        return [
+            Photo(self.image_path(uuid), self.class_names[sample.label], sample.group)
+            for uuid, sample in self._samples.items()
+            if sample.role == role
+        ]
 
     def image_path(self, uuid: str) -> Path:
-        name = self._samples[uuid].path
-        if not name.isascii():
-            # macOS stores an accent as a character of its own, and most editors do not.
-            for spelling in (name, *(unicodedata.normalize(f, name) for f in ("NFC", "NFD"))):
-                if os.path.exists(self.image_folder / spelling):
-                    return self.image_folder / spelling
-        return self.image_folder / name
+        """The photo's file."""
+        return file_in(self.image_folder, os.fspath(self._samples[uuid].path))
 
     def label(self, uuid: str) -> int:
+        """The photo's class, as an index into `class_names`."""
         return self._samples[uuid].label
 
     def without(self, uuids: Iterable[str]) -> "Annotations":
         """A copy that lacks these images. Classes keep their labels."""
         dropped = set(uuids)
-        rest = copy.copy(self)
-        rest._take({uuid: sample for uuid, sample in self._samples.items() if uuid not in dropped})
-        return rest
+        return self._with(pair for pair in self._samples.items() if pair[0] not in dropped)
 
     def validating_on(self, uuids: Iterable[str]) -> "Annotations":
-        """A copy in which these training images take the place of the test images."""
-        held, resplit = set(uuids), copy.copy(self)
-        train = ((uuid, self._samples[uuid]) for uuid in self.train_uuids)
-        resplit._take({uuid: sample._replace(is_train=uuid not in held) for uuid, sample in train})
-        return resplit
+        """A copy in which these images validate, the other training images train, and no more."""
+        held = set(uuids)
+        return self._with(
+            (uuid, sample._replace(role=Role.VAL) if uuid in held else sample)
+            for uuid, sample in self._samples.items()
+            if uuid in held or sample.role == Role.TRAIN
+        )
 
     def fingerprint(self) -> str:
         """A digest of class names, relative paths, labels and split. Pixels have no part in it."""
         digest = hashlib.sha256(json.dumps(self.class_names).encode())
-        for path, label, is_train in self._samples.values():
-            line = unicodedata.normalize("NFC", f"{path}\0{label}\0{is_train:d}\0")
+        for path, label, role, _ in self._samples.values():
+            line = unicodedata.normalize("NFC", f"{path}\0{label}\0{role:d}\0")
             digest.update(line.encode(errors="surrogatepass"))
         return digest.hexdigest()[:16]
+
+
+def file_in(folder: Path, name: str) -> Path:
+    """macOS stores an accent as a character of its own, and most editors do not."""
+    if not name.isascii():
+        for spelling in (name, *(unicodedata.normalize(f, name) for f in ("NFC", "NFD"))):
+            if os.path.exists(folder / spelling):
+                return folder / spelling
+    return folder / name
 
 
 def check_splits(annotations: Annotations, source: object) -> None:
     """Refuse an empty split, and a class that is validated but never trained."""
     train, test = annotations.train_uuids, annotations.test_uuids
-    if not train or not test:
+    if not annotations.uuids:
+        raise UserError(f"{source} has no photos. Give class folders, or a CSV of path and label.")
+    if not train or (Role.VAL in annotations.split_names and not test):
         raise UserError(
             f"{source} has {len(train):,} training and {len(test):,} validation images. "
             "Neither split may be empty."

@@ -21,7 +21,14 @@ class Augmentation:
             square; with neither, the preprocessing frames the image. `random_flip` mirrors left
             and right, `random_rotation` makes 0 to 3 quarter turns, and `color_jitter` scales
             brightness, contrast and saturation.
-        brightness, contrast, saturation: A strength s gives a factor from 1 - s to 1 + s.
+        brightness: A strength s gives a factor from 1 - s to 1 + s.
+        contrast: Likewise.
+        saturation: Likewise.
+
+    Examples:
+        >>> augment = Augmentation(["random_crop", "random_flip"])
+        >>> augment(Image.new("RGB", (80, 60)), Preprocessing(size=32)).size
+        (32, 32)
     """
 
     NAMES = ("random_crop", "random_flip", "random_rotation", "center_crop", "color_jitter")

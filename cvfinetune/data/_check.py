@@ -1,18 +1,15 @@
 """What would spoil a run or its score, found before it starts."""
 
 import hashlib
-import os
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 from tqdm import tqdm
 
-from cvfinetune.data._images import read_image
-from cvfinetune.data._photos import Split
-from cvfinetune.data._table import Photo
+from cvfinetune.data._annotations import Annotations, Photo
+from cvfinetune.data._images import decoding_threads, read_image
 from cvfinetune.errors import UserError
 
 FEW_PHOTOS = 5
@@ -27,14 +24,14 @@ class Finding(NamedTuple):
     serious: bool = True
 
 
-def check_photos(splits: Sequence[Split]) -> list[Finding]:
+def check_photos(sources: Sequence[Annotations]) -> list[Finding]:
     """Decodes every photo. The first split is taken to be the one that is trained on."""
-    located = [(n, photo) for n, split in enumerate(splits) for photo in split.photos]
+    splits = [(name, s.photos(role)) for s in sources for role, name in s.split_names.items()]
+    located = [(n, photo) for n, (_, photos) in enumerate(splits) for photo in photos]
     unreadable = []
     by_pixels: dict[bytes, list[tuple[int, Photo]]] = defaultdict(list)
-    counts = [Counter(dict.fromkeys(split.class_names, 0)) for split in splits]
-    threads = ThreadPoolExecutor(min(os.cpu_count() or 1, 8))
-    try:
+    counts = [Counter[str]() for _ in splits]
+    with decoding_threads() as threads:
         digests = threads.map(_digest, (photo.path for _, photo in located))
         shown = tqdm(digests, "reading", len(located), leave=False, disable=None)
         for (n, photo), digest in zip(located, shown, strict=True):
@@ -43,8 +40,6 @@ def check_photos(splits: Sequence[Split]) -> list[Finding]:
             else:
                 by_pixels[digest].append((n, photo))
                 counts[n][photo.label] += 1
-    finally:
-        threads.shutdown(cancel_futures=True)
 
     across_splits, across_classes, repeated = [], [], []
     for copies in (copies for copies in by_pixels.values() if len(copies) > 1):
@@ -57,8 +52,8 @@ def check_photos(splits: Sequence[Split]) -> list[Finding]:
         if n_splits == len(labels) == 1:
             repeated.append(case)
 
-    first, trained = splits[0].name, counts[0]
-    names = sorted({name for count in counts for name in count})
+    first, trained = splits[0][0], counts[0]
+    names = sorted({name for s in sources for name in (*s.class_names, *s.empty_classes)})
     findings = [
         Finding("Unreadable files", unreadable),
         Finding("Duplicates across splits", across_splits),
@@ -71,8 +66,8 @@ def check_photos(splits: Sequence[Split]) -> list[Finding]:
             serious=False,
         ),
         *(
-            Finding(f"Classes with no photo in {s.name}", [n for n in names if not c[n]], False)
-            for s, c in zip(splits[1:], counts[1:], strict=True)
+            Finding(f"Classes with no photo in {split}", [n for n in names if not c[n]], False)
+            for (split, _), c in zip(splits[1:], counts[1:], strict=True)
         ),
     ]
     return [finding for finding in findings if finding.cases]

@@ -16,13 +16,14 @@ from cvfinetune.errors import UserError, nearest
 logger = logging.getLogger(__name__)
 
 WHOLE_IMAGES = "GLOBAL"
-ANNOTATION_TYPES = ("FILE_LIST", "FOLDER")
+ANNOTATION_TYPES = ("FILE_LIST", "FOLDER", "TABLE")
 
 _TOP_KEYS = ("BASE_DIR", "DATA_DIR", "MODEL_DIR", "MODELS", "DATASETS", "PART_TYPES", "PARTS")
 _MODEL_KEYS = ("folder", "weights", "class_key")
+_COLUMN_KEYS = ("path_column", "label_column", "group_column")
 _DATASET_KEYS = (
     *("folder", "annotations", "annotation_type", "n_classes"),
-    *("test_fold_id", "train_images", "val_images"),
+    *("test_fold_id", "train_images", "val_images", *_COLUMN_KEYS),
     *("rescale_size", "scales", "is_uniform"),
     # Files written for 0.12 carry these, for tools that extract features.
     *("test_images", "feature_suffix", "features"),
@@ -34,17 +35,21 @@ class DatasetEntry:
     """Where one data set is, and how it is laid out.
 
     Attributes:
-        root: The annotation folder.
-        annotation_type: FILE_LIST or FOLDER. None goes by whether `root` has an images.txt.
+        root: The annotation folder, or a CSV of path and label.
+        annotation_type: FILE_LIST, FOLDER or TABLE. None goes by what `root` holds.
         n_classes: None stands for as many as the annotations hold.
         test_fold_id: The value in tr_ID.txt that marks a test image.
-        train_images, val_images: FOLDER's two folders, relative to `root`.
+        train_images: The class folders or the CSV that trains, relative to `root`.
+        val_images: The same for validation.
         origin: Where the entry was written, for messages.
         part_type: The key of PART_TYPES.
         part_scale: A part's sides over the image's, for a grid and for parts that are points.
         is_uniform: Whether the parts are the cells of a grid, and need no annotation.
         rescale_size: The side of the square in which part coordinates are given. None or -1
             stands for the image's own pixels.
+        path_column: In a CSV, the header or number of the column with the files.
+        label_column: The same for the labels.
+        group_column: The same for values whose photos stay on one side of a split.
     """
 
     root: Path
@@ -58,6 +63,9 @@ class DatasetEntry:
     part_scale: float | None = None
     is_uniform: bool = False
     rescale_size: int | None = None
+    path_column: str | None = None
+    label_column: str | None = None
+    group_column: str | None = None
 
     def part_arguments(self) -> dict[str, Any]:
         """The keywords by which a script's own Dataset learns of the parts."""
@@ -70,7 +78,17 @@ class DatasetEntry:
 
 
 class DataConfig:
-    """A data.yml file. Only the entries that are asked for have to be valid."""
+    """A data.yml file. Only the entries that are asked for have to be valid.
+
+    Args:
+        content: The file's parsed YAML.
+        path: The file, from whose folder a relative BASE_DIR counts.
+
+    Examples:
+        >>> config = DataConfig({"DATASETS": {"PETS": {"folder": "pets"}}}, "data.yml")
+        >>> config.dataset("PETS").root.name
+        'pets'
+    """
 
     def __init__(self, content: Any, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
@@ -82,6 +100,7 @@ class DataConfig:
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> Self:
+        """Open a data.yml."""
         return cls(read_yaml(path), path)
 
     def dataset(self, name: str, parts: str = WHOLE_IMAGES) -> DatasetEntry:
@@ -101,6 +120,7 @@ class DataConfig:
         n_classes = entry.integer("n_classes")
         if n_classes is not None and n_classes < 1:
             raise UserError(f"{entry}: n_classes must be 1 or more, not {n_classes}.")
+        columns: dict[str, Any] = {key: entry.text(key, "") or None for key in _COLUMN_KEYS}
         folder = self._base / self._top.path("DATA_DIR", ".") / entry.path("folder")
         return DatasetEntry(
             root=folder / entry.path("annotations", "."),
@@ -112,6 +132,7 @@ class DataConfig:
             origin=str(entry),
             part_type=parts,
             **_part_settings(entry),
+            **columns,
         )
 
     def weights_path(self, model_type: str, pretrained_on: str = "imagenet") -> Path | None:

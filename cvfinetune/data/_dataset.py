@@ -15,11 +15,21 @@ from cvfinetune.preprocessing import Preprocessing
 class ImageDataset(DatasetMixin):
     """Pairs of a float32 image of shape (3, S, S) and an int32 label.
 
-    A subclass overrides `read`, `transform` or `label`.
+    A subclass overrides `read`, `transform` or `label`, or adds to what `get_example` returns.
 
     Args:
+        annotations: The labelled photos.
         uuids: The images to serve, such as `annotations.train_uuids`.
+        prepare: The model's `preprocessing`, whose size is S.
+        augment: Random changes, for training.
         rows: The label to return for each class index. By default, the index itself.
+
+    Examples:
+        >>> from cvfinetune.data import read_annotations
+        >>> photos = read_annotations("splits")
+        >>> image, label = ImageDataset(photos, photos.train_uuids, Preprocessing(size=32))[0]
+        >>> image.shape, photos.class_names[label]
+        ((3, 32, 32), 'blue')
     """
 
     def __init__(
@@ -40,6 +50,7 @@ class ImageDataset(DatasetMixin):
         return len(self.uuids)
 
     def get_example(self, i: int) -> tuple[np.ndarray, np.int32]:
+        """The image and the label of `uuids[i]`."""
         uuid = self.uuids[i]
         return self.transform(self.read(uuid)), np.int32(self.label(uuid))
 
@@ -50,11 +61,13 @@ class ImageDataset(DatasetMixin):
         return read_image(self.annotations.image_path(uuid), min_side)
 
     def transform(self, image: Image.Image) -> np.ndarray:
+        """The model's input for an image: augmented or framed, and normalised."""
         if self.augment is None:
             return self.prepare(image)
         return self.prepare.normalize(self._framed(image))
 
     def label(self, uuid: str) -> int:
+        """The row of the head that stands for the image's class."""
         index = self.annotations.label(uuid)
         return index if self.rows is None else self.rows[index]
 

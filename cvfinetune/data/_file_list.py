@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from cvfinetune._text import read_text
-from cvfinetune.data._annotations import Annotations, Sample
+from cvfinetune.data._annotations import Annotations
 from cvfinetune.data._config import DatasetEntry
 from cvfinetune.errors import UserError, first_few
 
@@ -30,7 +30,7 @@ def read_file_list(entry: DatasetEntry) -> Annotations:
     names = _class_names(labels_file, {number: first_cells[number] for number in renumbered})
     in_training = _in_training(split_file, folds, entry.test_fold_id)
     samples = {
-        uuid: Sample(path.replace("\\", "/").removeprefix("./"), renumbered[number], is_train)
+        uuid: (path.replace("\\", "/").removeprefix("./"), renumbered[number], is_train)
         for (uuid, (_, path)), number, is_train in zip(
             images.items(), numbers, in_training, strict=True
         )

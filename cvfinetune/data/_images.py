@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 from PIL import Image, UnidentifiedImageError
 
+from cvfinetune import kernels
 from cvfinetune.data._annotations import Annotations, check_splits
 from cvfinetune.errors import UserError, first_few
 from cvfinetune.preprocessing import as_rgb
@@ -15,7 +16,7 @@ from cvfinetune.preprocessing import as_rgb
 logger = logging.getLogger(__name__)
 
 _END_MARKERS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
-_FILES_PER_TASK = 64
+_FILES_PER_TASK, _MOST_THREADS = 64, 8
 
 
 class _BadImage(UserError):
@@ -36,6 +37,16 @@ def read_image(path: str | os.PathLike[str], min_side: int | None = None) -> Ima
         if min_side:
             image.draft(None, (min_side, min_side))
         return as_rgb(image)
+
+
+@contextmanager
+def decoding_threads() -> Iterator[ThreadPoolExecutor]:
+    """Threads hide a network file system's latency, and Pillow decodes without the GIL."""
+    threads = ThreadPoolExecutor(min(kernels.available_threads(), _MOST_THREADS))
+    try:
+        yield threads
+    finally:
+        threads.shutdown(cancel_futures=True)
 
 
 def check_images(annotations: Annotations, *, skip_bad: bool = False) -> Annotations:
@@ -65,8 +76,7 @@ def skipped_images(paths: Sequence[os.PathLike[str]], skip_bad: bool) -> set[int
                 problems[n] = "{} ({})".format(*error.args)
         return problems
 
-    # Threads hide a network file system's latency, and Pillow decodes without the GIL.
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads:
+    with decoding_threads() as threads:
         found = threads.map(problems_from, range(0, len(paths), _FILES_PER_TASK))
         bad = {n: problem for problems in found for n, problem in problems.items()}
     if not bad:

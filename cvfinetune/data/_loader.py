@@ -55,8 +55,9 @@ class Loader(chainer.dataset.Iterator):
         repeat: False makes one pass, with `chainer.config.train` off. `reset` starts the next.
         n_jobs: Worker processes; 0 loads in this one. They are forked at the first batch, and
             see no later change to the dataset until `finalize` has ended them.
-        rank, n_ranks: When repeating, the ranks divide each batch of `batch_size * n_ranks`
-            examples. Otherwise they are dealt whole batches in turn.
+        rank: This process's number, from 0.
+        n_ranks: When repeating, the ranks divide each batch of `batch_size * n_ranks` examples.
+            In a single pass, rank 0 gets the first batch, rank 1 the second, and so on.
         sampler: Draws an epoch's indices, in place of the shuffle. It must give the same number
             each time, and may repeat or leave out examples.
 
@@ -65,6 +66,10 @@ class Loader(chainer.dataset.Iterator):
         global_batch_size: Examples that all ranks together got in the latest step.
         is_filler: Whether the latest step had too few examples to give this rank one. Its batch
             then repeats another rank's example, and must count for nothing.
+
+    Examples:
+        >>> list(Loader(range(5), 2, seed=0, shuffle=False, repeat=False))
+        [[0, 1], [2, 3], [4]]
     """
 
     resumes_exactly = True

@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cvfinetune._text import read_text
-from cvfinetune.data._class_folders import _IMAGE_SUFFIXES
+from cvfinetune.data._annotations import Photo, file_in
+from cvfinetune.data._folders import is_image
 from cvfinetune.errors import UserError, first_few
 
 logger = logging.getLogger(__name__)
@@ -24,12 +25,6 @@ _SAMPLE_ROWS = 100  # by which the delimiter and the columns are told
 _PATH_HEADERS = re.compile(r"(image|img|photo|picture|file|path)(file)?(path|name)?s?")
 _LABEL_HEADERS = re.compile(r"(label|class|category|target)(label|name)?s?")
 _FORMULA = r"'*\s*[=+\-@]"
-
-
-class Photo(NamedTuple):
-    path: Path
-    label: str
-    group: str = ""  # photos that share one stay on one side of a split
 
 
 class _Row(NamedTuple):
@@ -59,6 +54,13 @@ def csv_rows(path: Path, *header: str) -> Iterator[Callable[..., None]]:
         yield lambda *cells: writer.writerow(map(_cell, cells))
 
 
+def write_photos(path: Path, photos: list[Photo]) -> None:
+    """A table that leads to the same files from any folder."""
+    with csv_rows(path, "path", "label") as write:
+        for photo in photos:
+            write(str(photo.path.absolute()), photo.label)
+
+
 def _cell(value: object) -> object:
     if isinstance(value, float):
         return f"{value:.8f}"
@@ -81,7 +83,7 @@ def read_table(
     for column, name in ((paths, "path"), (labels, "label")):
         if empty := [row.line for row in table.rows if not row.at(column)]:
             raise UserError(f"{path}, {_lines(empty)}: no {name}. Fill it in, or remove the row.")
-    strays = (row for row in table.rows if not _is_image(row.at(paths)))
+    strays = (row for row in table.rows if not is_image(row.at(paths)))
     if stray := next(
         (row for row in strays if not os.path.isfile(table.file(row.at(paths)))), None
     ):
@@ -153,16 +155,11 @@ class _Table:
         self._refuse_torn_rows(delimiter)
 
     def file(self, cell: str) -> Path:
-        name = cell.replace("\\", "/")
-        if not name.isascii():  # macOS stores an accent as a character of its own
-            for spelling in (name, *(unicodedata.normalize(f, name) for f in ("NFC", "NFD"))):
-                if os.path.exists(self.path.parent / spelling):
-                    return self.path.parent / spelling
-        return self.path.parent / name
+        return file_in(self.path.parent, cell.replace("\\", "/"))
 
     def path_columns(self) -> list[int]:
         sample = self.rows[:_SAMPLE_ROWS]
-        columns = [c for c in range(self.width) if any(_is_image(r.at(c)) for r in sample)]
+        columns = [c for c in range(self.width) if any(is_image(r.at(c)) for r in sample)]
         found = [c for c in columns if any(self._exists(row.at(c)) for row in sample)] or columns
         return self._headed(found, _PATH_HEADERS) or found
 
@@ -192,7 +189,7 @@ class _Table:
         return [column for column in columns if _is_named(self.header.at(column), names)]
 
     def _exists(self, cell: str) -> bool:
-        return _is_image(cell) and os.path.isfile(self.file(cell))
+        return is_image(cell) and os.path.isfile(self.file(cell))
 
     @staticmethod
     def _lists_photo(row: _Row) -> bool:
@@ -236,17 +233,13 @@ class _Table:
 
 def _cleaned(cell: str) -> str:
     cell = cell.strip().strip("\ufeff\u200b").strip()
-    if cell[:1] == cell[-1:] == '"' and _is_image(cell[1:-1]):  # Windows' "Copy as path"
+    if cell[:1] == cell[-1:] == '"' and is_image(cell[1:-1]):  # Windows' "Copy as path"
         return cell[1:-1]
     return cell[1:] if re.match(f"'{_FORMULA}", cell) else cell
 
 
-def _is_image(cell: str) -> bool:
-    return cell.lower().endswith(_IMAGE_SUFFIXES)
-
-
 def _has_image(row: _Row) -> bool:
-    return any(map(_is_image, row.cells))
+    return any(map(is_image, row.cells))
 
 
 def _is_named(cell: str, names: re.Pattern[str]) -> bool:

@@ -7,8 +7,7 @@ import chainer
 import numpy as np
 from PIL import Image
 
-from cvfinetune.kernels._backends import takes_fast_path
-from cvfinetune.kernels._constants import constant
+from cvfinetune.kernels import constant, takes_fast_path
 from cvfinetune.preprocessing import Preprocessing
 
 
@@ -42,7 +41,7 @@ def normalized_on(device: Any, images: Sequence[np.ndarray], prepare: Preprocess
     with chainer.using_device(device):
         if not takes_fast_path("upload", device.xp):
             return device.send(np.stack([prepare.normalize(Image.fromarray(a)) for a in images]))
-        from cvfinetune.kernels.cuda._images import upload_images
+        from cvfinetune.kernels.cuda import upload_images
 
         numbers = constant(np.asarray, prepare._scales), constant(np.asarray, prepare._shifts)
         return upload_images(images, *numbers, prepare.mirror, prepare.channel_order == "BGR")

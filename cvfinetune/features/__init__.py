@@ -1,7 +1,9 @@
 """The outputs of frozen stages, computed once for each image and kept on disk."""
 
-from cvfinetune.features._cache import FeatureCache
-from cvfinetune.features._dataset import CachedDataset
-from cvfinetune.features._features import Features, View
+from cvfinetune.features._cache import GB, LIMIT_VARIABLE, FeatureCache, content_digest
+from cvfinetune.features._dataset import CachedDataset, has_tokens, thinned
+from cvfinetune.features._features import Features, View, entry_bytes
+from cvfinetune.features._holdout import Holdout, check_divisible, hold_out, usual_fraction
+from cvfinetune.features._likeness import tiny_copies
 
 __all__ = ["CachedDataset", "FeatureCache", "Features", "View"]

@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 from cvfinetune.errors import UserError
-from cvfinetune.options._values import AMOUNT
+from cvfinetune.options import AMOUNT
 
 FOLDER_VARIABLE, LIMIT_VARIABLE = "CVFINETUNE_CACHE", "CVFINETUNE_CACHE_GB"
 GB = 10**9

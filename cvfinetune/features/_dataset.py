@@ -7,12 +7,15 @@ from chainer.dataset import DatasetMixin
 
 from cvfinetune.data import ImageDataset
 from cvfinetune.features._features import Features, View
+from cvfinetune.models import Model
 
 
 class CachedDataset(DatasetMixin):
     """The examples of `images`, each with its features in float32. Draws from `np.random`.
 
     Args:
+        images: The dataset whose photos and labels it serves.
+        features: The stage whose output stands in for each image.
         n_views: An example is one of so many views of its image.
         token_share: For a transformer: the share of the patch tokens that an example keeps.
     """
@@ -34,13 +37,21 @@ class CachedDataset(DatasetMixin):
     def get_example(self, i: int) -> tuple[np.ndarray, np.int32]:
         uuid = self.images.uuids[i]
         view = View(self.images.annotations.image_path(uuid), np.random.randint(self.n_views))
-        x = thinned(self.features[view], self.token_share)
+        x = thinned(self.features[view], self.token_share, self.features.model.num_prefix_tokens)
         return x.astype(np.float32), np.int32(self.images.label(uuid))
 
 
-def thinned(tokens: np.ndarray, share: float) -> np.ndarray:
-    """The class token, and a random share of the others, which carry their positions in them."""
+def thinned(tokens: np.ndarray, share: float, n_prefix: int) -> np.ndarray:
+    """The prefix tokens, and a random share of the others, which carry their positions in them."""
     if share == 1:
         return tokens
-    kept = np.random.permutation(len(tokens) - 1)[: max(round(share * (len(tokens) - 1)), 1)]
-    return tokens[np.r_[0, 1 + kept]]
+    n_patches = len(tokens) - n_prefix
+    kept = np.random.permutation(n_patches)[: max(round(share * n_patches), 1)]
+    return tokens[np.r_[:n_prefix, n_prefix + kept]]
+
+
+def has_tokens(model: Model, stage: str) -> bool:
+    """Whether the stage's output is tokens, of which the next can do without some."""
+    return [each.output for each in model.stages()[model.stage_index(stage) :][:2]] == [
+        "tokens"
+    ] * 2

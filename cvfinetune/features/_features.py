@@ -6,7 +6,6 @@ import hashlib
 import itertools
 import json
 from collections.abc import Callable, Generator, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,12 +16,10 @@ from tqdm import tqdm
 from cvfinetune import kernels
 from cvfinetune._seeding import Stream, globals_restored, seed_globals
 from cvfinetune._storage import state_of
-from cvfinetune.data import Augmentation, read_image
-from cvfinetune.data._upload import normalized_on
+from cvfinetune.data import Augmentation, decoding_threads, normalized_on, read_image
 from cvfinetune.features._cache import FeatureCache, content_digest
-from cvfinetune.kernels._precision import arithmetic
-from cvfinetune.models import Model
-from cvfinetune.models._base import infer, infer_on_device
+from cvfinetune.kernels import arithmetic
+from cvfinetune.models import Model, infer, infer_on_device
 
 _VERSION = 1  # raise it when the same key would come to mean other numbers
 _CPU_BATCH, _GPU_BATCH = 8, 32
@@ -40,9 +37,15 @@ class View(NamedTuple):
 class Features:
     """The output of one stage, as in validation. The stages up to it must not change meanwhile.
 
+    `features[View(path)]` is one image's output, without the batch axis.
+
     Args:
+        model: With its weights and preprocessing, on any device.
+        stage: The name of one of its stages.
         also: Lower stages, whose outputs `fill` and `stack` put into the cache on the way.
         augment: Draws the views after an image's first, from its content and their number.
+        cache: By default the user's.
+        progress: Whether to show a bar on a terminal.
     """
 
     def __init__(
@@ -128,7 +131,7 @@ class Features:
     ) -> Generator[list[np.ndarray], None, None]:
         """Images in bytes. While a GPU computes one batch, the cores decode the next ones."""
         ahead = 0 if self.model.xp is np else _BATCHES_AHEAD
-        with ThreadPoolExecutor(min(kernels.available_threads(), 8)) as threads:
+        with decoding_threads() as threads:
             started = (threads.map(self._read, views) for views in batches)
             queue = collections.deque(itertools.islice(started, ahead))
             for views in batches:

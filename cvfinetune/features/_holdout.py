@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cvfinetune._storage._folder import SPLIT_COLUMNS
-from cvfinetune.data._table import Photo, csv_rows
+from cvfinetune._storage import SPLIT_COLUMNS
+from cvfinetune.data import Photo, csv_rows
 from cvfinetune.errors import UserError, first_few
 from cvfinetune.features._cache import content_digest
 from cvfinetune.features._likeness import similar_pairs
@@ -18,6 +18,7 @@ from cvfinetune.features._likeness import similar_pairs
 logger = logging.getLogger(__name__)
 
 _SAME_SCENE = 0.98  # a cosine
+_USUAL_FRACTION, _MOST_HELD_OUT = 0.15, 2000
 
 
 class Holdout(NamedTuple):
@@ -30,6 +31,11 @@ class Holdout(NamedTuple):
         with csv_rows(path, *SPLIT_COLUMNS) as write:
             for photo, is_held, group in zip(photos, *self, strict=True):
                 write(str(photo.path.absolute()), photo.label, "val" if is_held else "train", group)
+
+
+def usual_fraction(n_photos: int) -> float:
+    """The share that is held out unless a user names one."""
+    return min(_USUAL_FRACTION, _MOST_HELD_OUT / n_photos)
 
 
 def hold_out(photos: Sequence[Photo], features: np.ndarray, fraction: float, seed: int) -> Holdout:

@@ -1,14 +1,12 @@
 """Which photos are near-copies of each other. docs/fit.md has the figures behind the limits."""
 
-import os
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from cvfinetune.data import read_image
+from cvfinetune.data import decoding_threads, read_image
 from cvfinetune.features._cache import FeatureCache, content_digest
 
 _ALIKE_FEATURES, _ALIKE_SKETCHES = 0.8, 0.9
@@ -50,7 +48,7 @@ def _sketches(paths: Sequence[Path]) -> np.ndarray:
 
 
 def tiny_copies(paths: Sequence[Path]) -> Iterator[np.ndarray]:
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads:
+    with decoding_threads() as threads:
         yield from threads.map(_tiny, paths)
 
 

@@ -1,7 +1,18 @@
-"""Assembles classifier, data, optimizer and trainer from a data.yml and the options."""
+"""Assembles classifier, data, optimizer and trainer from photos and the options."""
 
-from cvfinetune.finetuner._default import DefaultFinetuner, MPIFinetuner
-from cvfinetune.finetuner._factory import FinetunerFactory
+from typing import Any
+
+from cvfinetune.finetuner._effects import gains_from_bfloat16
+from cvfinetune.finetuner._factory import FinetunerFactory, old_finetuner
 from cvfinetune.finetuner._finetuner import Finetuner
+from cvfinetune.finetuner._machine import computing, select_device, versions
+from cvfinetune.finetuner._start import Start, claimed_output, plan_start, resume_command
+from cvfinetune.finetuner._starting_model import find_weights, set_input, set_up
 
 __all__ = ["DefaultFinetuner", "Finetuner", "FinetunerFactory", "MPIFinetuner"]
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        return old_finetuner(name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -8,11 +8,8 @@ from typing import Any
 from cvfinetune._ranks import world
 from cvfinetune.data import ImageDataset, Loader
 from cvfinetune.errors import UserError
-from cvfinetune.features import CachedDataset, Features
-from cvfinetune.features._cache import GB, LIMIT_VARIABLE
-from cvfinetune.features._features import entry_bytes
+from cvfinetune.features import GB, LIMIT_VARIABLE, CachedDataset, Features, entry_bytes, has_tokens
 from cvfinetune.models import Classifier, Model
-from cvfinetune.models._vit import VisionTransformer
 from cvfinetune.options import Options
 from cvfinetune.training import Trainer
 from cvfinetune.training.extensions import Freeze
@@ -69,11 +66,6 @@ class Caching:
                 loader.dataset, loader.n_jobs = dataset.images, jobs[loader]
 
 
-def has_tokens(model: Model, stage: str) -> bool:
-    """Whether the stage's output is tokens, of which the next can do without some."""
-    return isinstance(model, VisionTransformer) and model.stage_after(stage) in model.block_names
-
-
 def _check_parts(clf: Any, iterators: list[Any]) -> None:
     def inherits(part: Any, base: type, *methods: str) -> bool:
         same = (getattr(type(part), name, None) is getattr(base, name) for name in methods)
@@ -95,8 +87,7 @@ def _check_parts(clf: Any, iterators: list[Any]) -> None:
 
 
 def _highest_frozen_stage(model: Model, trainer: Trainer) -> str:
-    extensions = (entry.extension for entry in trainer._extensions.values())
-    frozen = {p for each in extensions if isinstance(each, Freeze) for p in each.frozen_for_good}
+    frozen = {path for each in trainer.find_extensions(Freeze) for path in each.frozen_for_good}
     trained = [path for path, _ in model.namedparams() if f"/model{path}" not in frozen]
     highest = None
     for stage in model.stages()[:-1]:

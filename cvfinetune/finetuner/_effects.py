@@ -6,11 +6,8 @@ from typing import Any
 import numpy as np
 
 from cvfinetune.errors import UserError
-from cvfinetune.kernels._backends import has_bfloat16
-from cvfinetune.kernels._cards import gains_from_mixed
-from cvfinetune.models._vit import VisionTransformer
-from cvfinetune.options import Options
-from cvfinetune.options._combinations import JITTERS
+from cvfinetune.kernels import gains_from_mixed, has_bfloat16
+from cvfinetune.options import JITTERS, Options
 
 _logger = logging.getLogger(__name__)
 
@@ -27,7 +24,7 @@ def check_loss_options(options: Options, clf: Any, loss: Any) -> None:
 
 
 def gains_from_bfloat16(model: Any, xp: Any) -> bool:
-    return isinstance(model, VisionTransformer) and has_bfloat16(xp)
+    return any(stage.output == "tokens" for stage in model.stages()) and has_bfloat16(xp)
 
 
 def check_precision(options: Options, model: Any, xp: Any) -> None:
@@ -37,7 +34,7 @@ def check_precision(options: Options, model: Any, xp: Any) -> None:
 
 def suggest_precision(options: Options, device: Any) -> None:
     trains_on_gpu = device.xp is not np and not options.only_eval
-    if trains_on_gpu and options.precision == "fp32" and gains_from_mixed(device.device.id):
+    if trains_on_gpu and not options.given("precision") and gains_from_mixed(device.device.id):
         _logger.info("This card trains much faster with --precision mixed.")
 
 

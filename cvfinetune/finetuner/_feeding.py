@@ -10,14 +10,10 @@ from chainer.training.extensions import Evaluator as StockEvaluator
 from chainer.training.updaters import StandardUpdater
 
 from cvfinetune._ranks import Ranks
-from cvfinetune.data import Loader
-from cvfinetune.data._dataset import is_built_in
-from cvfinetune.data._upload import upload_batch
+from cvfinetune.data import Loader, is_built_in, upload_batch
 from cvfinetune.finetuner._machine import ranks_sharing_cores
-from cvfinetune.kernels._backends import takes_fast_path
-from cvfinetune.kernels._threads import available_cores
-from cvfinetune.options import Options
-from cvfinetune.options._values import DefaultJobs
+from cvfinetune.kernels import available_cores, takes_fast_path
+from cvfinetune.options import DefaultJobs, Options
 from cvfinetune.training import Evaluator
 
 _logger = logging.getLogger(__name__)

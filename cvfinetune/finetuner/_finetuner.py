@@ -2,7 +2,10 @@
 
 import argparse
 import contextlib
+import dataclasses
+import functools
 import logging
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -19,41 +22,65 @@ from cvfinetune.data import (
     DataConfig,
     ImageDataset,
     Loader,
+    Role,
     check_images,
+    check_splits,
     read_annotations,
+    read_for_training,
+    write_photos,
 )
 from cvfinetune.errors import UserError
-from cvfinetune.finetuner import _effects, _feeding, _input, _machine, _optimizer, _rows
+from cvfinetune.finetuner import _effects, _feeding, _machine, _optimizer, _rows
 from cvfinetune.finetuner._caching import Caching
-from cvfinetune.finetuner._initial_weights import find_weights
-from cvfinetune.finetuner._saved_options import check_same_data, stored_form
-from cvfinetune.finetuner._start import Start, claimed_output, plan_start, resume_command
-from cvfinetune.finetuner._val_fraction import HeldOut
-from cvfinetune.models import Classifier, CrossEntropy, Model, ModelFactory
-from cvfinetune.models._loss import hinge
-from cvfinetune.models._weights import Weights
+from cvfinetune.finetuner._held_out import HeldOut, must_hold_out
+from cvfinetune.finetuner._start import (
+    Start,
+    check_same_data,
+    claimed_output,
+    plan_start,
+    resume_command,
+)
+from cvfinetune.finetuner._starting_model import find_weights, set_up, side
+from cvfinetune.models import Classifier, CrossEntropy, Model, ModelFactory, Weights, hinge
 from cvfinetune.optimizers import LossScale, Mixing, Update
-from cvfinetune.options import Options
-from cvfinetune.options._combinations import JITTERS
-from cvfinetune.options._own import own_flags
-from cvfinetune.options._values import DefaultJobs
+from cvfinetune.options import JITTERS, Options, own_flags, stored_form
 from cvfinetune.training import Evaluator, Trainer
 
 _logger = logging.getLogger(__name__)
 _Kwargs = dict[str, Any] | None
+_Path = str | os.PathLike[str]
 
 
 class Finetuner:
-    """Builds a run from a parser's result, or from `Options`, and checks it. `run` trains.
+    """Builds a run and checks it, as `cvfinetune train` does. `run` trains.
 
     Replace a part through its `*_cls` argument, or by overriding its `new_*` method. The parts are
     attributes, in the order they are made: `options`, `device`, `data_config`, `annotations`,
     `model`, `clf`, `train_data`, `val_data`, `train_iter`, `val_iter`, `opt`, `updater`,
-    `evaluator`, and in `run` the `trainer`.
+    `evaluator`, and in `run` the `trainer`. Each `*_kwargs` goes to its part's constructor.
+
+    Args:
+        opts: `Options`, or a `FineTuneParser`'s result.
+        photos: In place of the options' `data`: a path as `cvfinetune train` takes it, or
+            `Annotations`. If none of them validate, some are held out.
+        weights: What to start from: a file or a run, as for `--weights`, or a model, which is
+            copied. The head is a fresh one, unless that model has the photos' `class_names`.
+        classifier_cls: Called with the model and `loss_func`.
+        dataset_cls: An `ImageDataset`. Any other class gets the arguments that 0.12 gave.
+        dataset_kwargs_factory: A function from "train" or "test" to further keywords for it.
+        mpi: Join an MPI job even where no launcher is seen.
+        comm: A ChainerMN communicator to use for that.
+
+    Examples:
+        >>> options = Options(model_type="cvmodelz.ResNet18", epochs=1, output="tuned")
+        >>> tuner = Finetuner(options, photos="splits")
+        >>> tuner.model.class_names
+        ['blue', 'green', 'red']
+        >>> tuner.run()
+        group...
     """
 
     _cross_entropy = CrossEntropy
-    _suggests_precision = True
     val_data: Any
     val_iter: Any
 
@@ -61,6 +88,8 @@ class Finetuner:
         self,
         opts: Any,
         *,
+        photos: _Path | Annotations | None = None,
+        weights: _Path | Model | None = None,
         model_kwargs: _Kwargs = None,
         classifier_cls: Any = Classifier,
         classifier_kwargs: _Kwargs = None,
@@ -86,6 +115,8 @@ class Finetuner:
 
         self.opts = argparse.Namespace(**vars(opts)) if isinstance(opts, Options) else opts
         self.options = Options.of(self.opts)
+        self._settled: set[str] = set()
+        self._take(photos, weights)
         self._ranks = _machine.join_ranks(self.options, mpi, comm)
         self.device = _machine.select_device(self.options, self._ranks, self.options.precision)
         self._cores = _feeding.cores_of_rank(self._ranks)
@@ -110,8 +141,19 @@ class Finetuner:
         return self.model.prepare
 
     def read_annotations(self) -> Annotations:
+        """The labelled photos, without unreadable ones."""
         options = self.options
-        annotations = read_annotations(self.data_config.dataset(options.dataset, options.parts))
+        if self._given_photos:
+            annotations = self._given_photos
+        elif not options.data:
+            raise UserError("There are no photos. Give `photos`, or `data` in the options.")
+        elif options.dataset:
+            for name in options.changed("path_column", "label_column", "group"):
+                _logger.warning("--%s has no effect: the entry in data.yml names columns.", name)
+            annotations = read_annotations(self.data_config.dataset(options.dataset, options.parts))
+        else:
+            columns = {"path_column": options.path_column, "label_column": options.label_column}
+            annotations = read_for_training(options.data, **columns, group_column=options.group)
         return check_images(annotations, skip_bad=options.skip_bad_images)
 
     def new_model(self) -> Model:
@@ -120,6 +162,7 @@ class Finetuner:
         return ModelFactory.new(self.options.model_type, **kwargs)
 
     def new_classifier(self) -> chainer.Link:
+        """The link that is trained: the model with its loss."""
         return self.classifier_cls(
             self.model, **{"loss_func": self._loss, **self.classifier_kwargs}
         )
@@ -152,13 +195,16 @@ class Finetuner:
         return _optimizer.new_optimizer(self.options, self.optimizer_cls, self.optimizer_kwargs)
 
     def new_hooks(self) -> list[Any]:
+        """The optimizer's hooks: rate factors, clipping, decay and EMA."""
         return _optimizer.new_hooks(self.options)
 
     def new_updater(self) -> chainer.training.Updater:
+        """The updater, over `train_iter` and `opt`."""
         kwargs = {"iterator": self.train_iter, "optimizer": self.opt, "device": self.device}
         return self.updater_cls(**kwargs | self.updater_kwargs)
 
     def new_evaluator(self) -> Any:
+        """The evaluator, over `val_iter`."""
         shown = not self.options.no_progress
         evaluator = self.evaluator_cls(
             iterator=self.val_iter, target=self.clf, device=self.device, progress_bar=shown
@@ -176,25 +222,26 @@ class Finetuner:
         self.trainer_cls = trainer_cls or self.trainer_cls
         if opts is not None and opts is not self.opts:
             vars(self.opts).update({k: v for k, v in vars(opts).items() if k not in self._settled})
-            self._settle()
-        options, start = self.options, self._start
+        self.options = options = Options.of(self.opts)  # a script may have changed its namespace
+        start = self._start
         if start.finished and not options.only_eval:
             _logger.info("The run in %s is finished. To go on, raise --epochs.", options.output)
             return
         with self._computing(), contextlib.ExitStack() as stack:
             self.trainer = trainer = self.new_trainer(**kwargs)
-            if start.checkpoint and start.source:
-                trainer._resumed = start.checkpoint, start.source
-            trainer._prepare()
+            checkpoint, source = start.checkpoint, start.source
+            trainer.get_ready((checkpoint, source) if checkpoint and source else None)
             iterators = self.train_iter, self.val_iter
             caching = options.cache_features and Caching(self.options, trainer, *iterators)
             trainer.out = self._ranks.from_first(lambda: self._claim_output(stack))
             self._settle(output=type(options.output)(trainer.out))
-            trainer.run_record |= {"options": stored_form(self.opts), "data": self._data_record()}
-            trainer.resume_command = self._resume_command()
+            stored = stored_form(self.opts, self.options)
+            trainer.run_record |= {"options": stored, "data": self._data_record()}
+            trainer.resume_command = trainer.resume_command or self._resume_command()
             if self._held_out:
                 trainer.run_record["held_out"] = self._held_out.uuids
-                trainer.test = self._test
+            if self._tested:
+                trainer.test = functools.partial(self._test, self._tested)
             if caching:
                 stack.enter_context(caching.serving())
             elif self.device.xp is not np and isinstance(self.train_iter, Loader):
@@ -203,12 +250,29 @@ class Finetuner:
             stack.callback(self.val_iter.finalize)
             trainer.run(options.init_eval)
 
+    def _take(self, photos: Any, weights: Any) -> None:
+        """Paths become options, so that the run records them."""
+        self._given_photos = photos if isinstance(photos, Annotations) else None
+        self._given_model = weights if isinstance(weights, Model) else None
+        if self._given_photos:
+            check_splits(self._given_photos, "`photos`")
+        if photos is not None:
+            self._settle(data=None if self._given_photos else photos, dataset=None)
+        if weights is not None:
+            for name in self.options.changed("load", "weights", "load_parts", "from_scratch"):
+                raise UserError(f"`weights` and --{name} both say where to start. Give one.")
+            self._settle(weights=None if self._given_model is not None else weights)
+
     def _assemble(self) -> None:
-        self.data_config = self._read_config()
-        self.annotations = self._all_images = self._ranks.first_on_each_machine(self._read_data)
-        self._held_out = self._hold_out()
+        options = self.options
+        path = options.dataset and options.data
+        self.data_config = DataConfig.read(path) if path else DataConfig({}, "data.yml")
+        self.annotations = whole = self._ranks.first_on_each_machine(self._read_data)
+        self._held_out = self._hold_out() if must_hold_out(whole, options) else None
+        tested = whole.uuids_in(Role.TEST) or (self._held_out and whole.test_uuids)
+        self._tested = whole.validating_on(tested) if tested else None
         if self._held_out:
-            self._use_split(self.annotations.validating_on(self._held_out.uuids))
+            self._use_split(whole.validating_on(self._held_out.uuids))
         if self._start.checkpoint:
             check_same_data(self.options, self._start.checkpoint, self._data_record())
         seed_globals(self.options.seed or 0, Stream.INITIAL_WEIGHTS)
@@ -217,16 +281,16 @@ class Finetuner:
         self._make_parts()
         _feeding.send_bytes(self.updater, self.train_iter, self.device)
         _feeding.send_bytes(self.evaluator, self.val_iter, self.device)
+        name = options.dataset or options.data
         _logger.info(
-            "%s at %d px on %s: %d classes, %d training and %d validation images, seed %d",
-            *(self.options.model_type, self.options.input_size, self.options.dataset),
+            "%s at %d px%s: %d classes, %d training and %d validation images, seed %d",
+            *(self.options.model_type, self.options.input_size, f" on {name}" if name else ""),
             *(self.annotations.n_classes, len(self.train_data), len(self.val_data)),
             self.options.seed,
         )
         ranks = f", on each of {self._ranks.size} ranks" if self._ranks.size > 1 else ""
         _logger.info("Back end: %s%s", kernels.describe_backend(self.device.xp), ranks)
-        if self._suggests_precision:
-            _effects.suggest_precision(self.options, self.device)
+        _effects.suggest_precision(self.options, self.device)
 
     def _plan_start(self) -> Start:
         return plan_start(self.options)
@@ -235,34 +299,28 @@ class Finetuner:
         is_ours = "resume" not in own_flags(vars(self.opts))
         return resume_command(self.options, self._ranks.size) if is_ours else None
 
-    def _read_config(self) -> DataConfig:
-        return DataConfig.read(self.options.data)
-
     def _read_data(self) -> Annotations:
         return self.read_annotations()
 
     def _use_split(self, annotations: Annotations) -> None:
         self.annotations = annotations
 
-    def _hold_out(self) -> HeldOut | None:
-        if not self.options.val_fraction:
-            return None
+    def _hold_out(self) -> HeldOut:
         if not self._start.checkpoint:
-            RunFolder(self.options.output).refuse_foreign_split()
+            RunFolder(self.options.output).refuse_foreign_split(self.options.data)
         if self._start.checkpoint and (saved := self._start.checkpoint.meta["run"].get("held_out")):
             return HeldOut.saved(self.annotations, saved)
         seed_globals(self.options.seed or 0, Stream.INITIAL_WEIGHTS)
         model = self.new_model()
-        if weights := self._find_weights(chainer.Chain(model=model)):
-            weights.load_into(model, keep_head=False, strict=False)
-        _input.apply_options(self.options, model, crop=self._crops_centre, reduced_decode=True)
+        weights = self._find_weights(chainer.Chain(model=model))
+        set_up(model, weights, self.options, crop=self._crops_centre(model))
         model.to_device(self.device)
         return self._ranks.from_first(lambda: HeldOut.drawn(self.annotations, model, self.options))
 
-    def _test(self) -> dict[str, float]:
-        """Score the test images, for which the held-out ones have stood in."""
+    def _test(self, tested: Annotations) -> dict[str, float]:
+        """Score the images that had no say in the run."""
         kept, validation = self.annotations, (self.val_data, self.val_iter)
-        self._use_split(self._all_images)
+        self._use_split(tested)
         try:
             self.val_data = self.new_dataset("test")
             self.val_iter = self._iterator_of_run(self.val_data, train=False)
@@ -277,9 +335,10 @@ class Finetuner:
     def _make_parts(self) -> None:
         self.model = self.new_model()
         self.clf = self.new_classifier()
-        if weights := self._find_weights(self.clf):
-            weights.load_into(self.clf, keep_head=self._keeps_head, strict=self._loads_strictly)
-        self._settle_input(self._models, weights)
+        head = {"keep_head": self._keeps_head, "strict": self._loads_strictly}
+        images = {"crop": self._crops_centre(self.model), "built_in": not self._has_own_dataset}
+        set_up(self.clf, self._find_weights(self.clf), self.options, **head, **images)
+        self._settle_sizes()
         self._make_datasets()
         self.train_iter = self.new_iterator(self.train_data, train=True)
         self.val_iter = self.new_iterator(self.val_data, train=False)
@@ -294,19 +353,14 @@ class Finetuner:
     def _find_weights(self, clf: chainer.Link) -> Weights | None:
         if self._start.checkpoint and self._start.source:
             return Weights.of_archive(self._start.source, self._start.checkpoint)
+        if self._given_model is not None:
+            return Weights.of_model(self._given_model)
         return self._ranks.first_on_each_machine(
-            lambda: find_weights(self.options, self.data_config, clf)
+            lambda: find_weights(self.options, clf, self.data_config)
         )
 
-    def _settle_input(self, models: list[Model], weights: Weights | None) -> None:
-        built_in = not self._has_own_dataset
-        for model in models:
-            if built_in and weights and weights.source.endswith(".ckpt.npz"):
-                _input.centre_values(model)
-            _input.apply_options(
-                self.options, model, crop=self._crops_centre, reduced_decode=built_in
-            )
-        part_size = _input.side(self.options.part_input_size, self.model, self.model.input_sizes[0])
+    def _settle_sizes(self) -> None:
+        part_size = side(self.options.part_input_size, self.model, self.model.input_sizes[0])
         self._settle(input_size=self.model.preprocessing.size, part_input_size=part_size)
 
     def _make_datasets(self) -> None:
@@ -370,13 +424,15 @@ class Finetuner:
     def _claim_output(self, stack: contextlib.ExitStack) -> str:
         folder = stack.enter_context(claimed_output(self.options, self._start))
         if not (self.options.only_eval and folder.results()):  # the record of that run stays
-            settings = stored_form(self.opts) | {"output": str(folder.path)}
-            if isinstance(self.options.n_jobs, DefaultJobs) and "n_jobs" not in own_flags(settings):
+            settings = stored_form(self.opts, self.options) | {"output": str(folder.path)}
+            if not self.options.given("n_jobs") and "n_jobs" not in own_flags(settings):
                 settings["n_jobs"] = getattr(self.train_iter, "n_jobs", 0)
-            write_yaml(folder.meta / "args.yml", settings)
-            write_yaml(folder.meta / "versions.yml", _machine.versions(self.device))
+            write_yaml(folder.arguments, settings)
+            write_yaml(folder.versions, _machine.versions(self.device))
             if self._held_out and not (self._start.checkpoint and folder.split.exists()):
                 self._held_out.write(folder.split)
+            if not self.options.dataset or self.annotations.entry.root.is_file():  # for `evaluate`
+                write_photos(folder.validation, self.annotations.photos(Role.VAL))
         return str(folder.path)
 
     @property
@@ -385,20 +441,16 @@ class Finetuner:
         return not issubclass(self.dataset_cls, ImageDataset)
 
     @property
-    def _models(self) -> list[Model]:
-        return [getattr(self.clf, name) for name in getattr(self.clf, "model_names", ["model"])]
-
-    @property
     def _keeps_head(self) -> bool:
         loads = (self.options.load and not self.options.headless) or self.options.load_parts
-        return bool(self._start.checkpoint or loads)
+        names = getattr(self._given_model, "class_names", None)
+        return bool(self._start.checkpoint or loads or names == self.annotations.class_names)
 
     @property
     def _loads_strictly(self) -> bool:
         return bool(self._start.checkpoint) or self.options.load_strict
 
-    @property
-    def _crops_centre(self) -> bool:
+    def _crops_centre(self, model: Model) -> bool:
         return self.options.center_crop_on_val
 
     def _data_record(self) -> dict[str, Any]:
@@ -406,15 +458,12 @@ class Finetuner:
         counts = {"train": len(annotations.train_uuids), "val": len(annotations.test_uuids)}
         return counts | {"fingerprint": annotations.fingerprint()}
 
-    @property
-    def _settled(self) -> set[str]:
-        return {*self._start.settled, "input_size", "part_input_size"}
-
     def _settle(self, **values: Any) -> None:
         """Change options, also in the script's own namespace, where it may look them up."""
-        own = own_flags(vars(self.opts))
-        vars(self.opts).update({k: value for k, value in values.items() if k not in own})
-        self.options = Options.of(self.opts)
+        values = {name: values[name] for name in values.keys() - own_flags(vars(self.opts))}
+        self.options = dataclasses.replace(self.options, **values)
+        vars(self.opts).update({name: getattr(self.options, name) for name in values})
+        self._settled |= values.keys()
 
     def _computing(self) -> contextlib.AbstractContextManager[None]:
         return _machine.computing(self.options, self.device, self._ranks)

@@ -14,10 +14,9 @@ import cvfinetune
 from cvfinetune import kernels
 from cvfinetune._ranks import Ranks, join, launched_size, world
 from cvfinetune.errors import UserError, first_few
-from cvfinetune.kernels._backends import open_gpu
-from cvfinetune.kernels._cards import gpu_count
+from cvfinetune.kernels import gpu_count, open_gpu
 from cvfinetune.options import Options
-from cvfinetune.training.extensions._snapshot import Interrupted
+from cvfinetune.training.extensions import Interrupted
 
 
 def join_ranks(options: Options, mpi: bool, comm: Any) -> Ranks:

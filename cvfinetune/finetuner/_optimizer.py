@@ -6,9 +6,9 @@ import chainer
 from chainer import optimizers
 
 from cvfinetune import optimizer_hooks as hooks
-from cvfinetune.optimizer_hooks._optimizer import rate_name
+from cvfinetune.optimizer_hooks import rate_name
 from cvfinetune.options import Options
-from cvfinetune.training.extensions._scheduler import attribute
+from cvfinetune.training.extensions import attribute
 
 _CLASSES = {
     "sgd": optimizers.MomentumSGD,
@@ -27,7 +27,7 @@ def new_optimizer(
         optimizer_cls = optimizers.NesterovAG if options.nesterov else _CLASSES[options.optimizer]
         eps = eps or _OLD_EPS.get(options.optimizer)
     optimizer = optimizer_cls(**kwargs)
-    if rate_name(optimizer) not in kwargs or options.changed("learning_rate"):
+    if rate_name(optimizer) not in kwargs or options.given("learning_rate"):
         setattr(optimizer.hyperparam, rate_name(optimizer), options.learning_rate)
     if options.changed("momentum"):
         setattr(optimizer.hyperparam, attribute(optimizer, "momentum"), options.momentum)

@@ -1,17 +1,16 @@
 """Which row of the head stands for which class."""
 
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from cvfinetune._seeding import globals_restored
-from cvfinetune.data import Annotations
+from cvfinetune.data import Annotations, ImageDataset
 from cvfinetune.errors import UserError, first_few
-from cvfinetune.models import Model
-from cvfinetune.models._loss import check_label
+from cvfinetune.models import Model, check_label
 
 _logger = logging.getLogger(__name__)
 
@@ -33,24 +32,28 @@ def rows_in_loaded_head(model: Model, annotations: Annotations, label_shift: int
 def observed_rows(dataset: Any, annotations: Annotations, n_rows: int) -> dict[int, int]:
     """The label that a user's Dataset really returns for each class: it may add a shift, or not.
 
-    Empty if its labels do not follow the annotations' classes one to one.
+    Of several numbers in an example, it is one that follows the classes one to one. Empty if none.
     """
     uuids = getattr(dataset, "uuids", annotations.train_uuids)
     if len(uuids) != len(dataset):
         return {}
-    first_index: dict[int, int] = {}
+    indices = defaultdict(list)
     for index, uuid in enumerate(uuids):
-        first_index.setdefault(annotations.label(uuid), index)
-    rows = {}
+        indices[annotations.label(uuid)].append(index)
     with globals_restored():
-        for label, index in sorted(first_index.items()):
-            example = dataset[index]
-            numbers = [*filter(_is_whole, example)] if isinstance(example, tuple | list) else []
-            if not numbers:
-                return {}
-            rows[label] = int(numbers[-1])
-            check_label(rows[label], n_rows)
-    return rows if len(set(rows.values())) == len(rows) else {}
+        seen = [(label, _numbers(dataset[i[0]])) for label, i in sorted(indices.items())]
+        if any(len(numbers) > 1 for _, numbers in seen):  # one may follow the classes by chance
+            more = ((label, n) for label, i in indices.items() for n in (i[len(i) // 2], i[-1]))
+            seen += [(label, _numbers(dataset[index])) for label, index in more]
+    labels, examples = zip(*seen, strict=True)
+    pairings = [set(zip(labels, column, strict=True)) for column in zip(*examples, strict=False)]
+    candidates = [dict(p) for p in pairings if len(p) == len({row for _, row in p}) == len(indices)]
+    if not isinstance(dataset, ImageDataset):  # which has its label first
+        candidates.reverse()
+        candidates.sort(key=lambda rows: len({row - label for label, row in rows.items()}) > 1)
+    for row in candidates[0].values() if candidates else ():
+        check_label(row, n_rows)
+    return next(iter(candidates), {})
 
 
 def name_rows(model: Model, annotations: Annotations, rows: dict[int, int]) -> None:
@@ -75,6 +78,10 @@ def balanced_weights(annotations: Annotations, names: Sequence[str | None] | Non
     uuids = annotations.train_uuids
     counts = Counter[str | None](annotations.class_names[annotations.label(uuid)] for uuid in uuids)
     return [len(uuids) / len(counts) / counts[name] if name in counts else 1.0 for name in names]
+
+
+def _numbers(example: Any) -> list[int]:
+    return [int(n) for n in example if _is_whole(n)] if isinstance(example, tuple | list) else []
 
 
 def _is_whole(value: Any) -> bool:

@@ -7,17 +7,16 @@ import secrets
 import shlex
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from cvfinetune._storage import Archive, FolderBusy, RunFolder, read_checkpoint
 from cvfinetune.errors import UserError
-from cvfinetune.finetuner._saved_options import reconcile
-from cvfinetune.options import Options
-from cvfinetune.options._values import DefaultOutput
+from cvfinetune.options import GIVEN_DEFAULTS, DefaultOutput, Options, compare, without_own
 
 _logger = logging.getLogger(__name__)
+_BUILT_IN = ("model_type", "optimizer")  # the saved arrays fit no other
 
 
 @dataclass
@@ -47,7 +46,7 @@ def plan_start(options: Options) -> Start:
         if start.source == folder.path and not folder.path.exists():
             raise UserError(f"There is no checkpoint to resume: {folder.latest} does not exist.")
         start.checkpoint = read_checkpoint(start.source)
-        start.settled = reconcile(options, start.checkpoint, start.source)
+        start.settled = _reconcile(options, start.checkpoint, start.source)
         start.in_place = RunFolder.around(start.source).is_same(folder)
         from_latest = start.source.is_dir() or start.source.name == folder.latest.name
         start.finished = start.in_place and from_latest and _is_finished(options, start, folder)
@@ -57,6 +56,42 @@ def plan_start(options: Options) -> Start:
     if options.seed is None:
         start.settled.setdefault("seed", secrets.randbelow(2**31))
     return start
+
+
+def _reconcile(options: Options, checkpoint: Archive, source: Path) -> dict[str, Any]:
+    """The options to take from the checkpoint. A difference needs --resume_options."""
+    if not checkpoint.meta["run"]:
+        raise UserError(
+            f"{source} is from a plain Chainer trainer. Resume it there, with "
+            "cvfinetune.training.resume, or start from its weights with --load."
+        )
+    saved = without_own(checkpoint.meta["run"]["options"])
+    taken, differing, lines = compare(options, saved)
+    if differing:
+        if options.resume_options is None:
+            raise UserError(
+                f"The options differ from those saved in {source}:{lines}\n"
+                "Say which side wins, with --resume_options saved or --resume_options given."
+            )
+        if options.resume_options == "given" and (fixed := differing.keys() & _BUILT_IN):
+            raise UserError(f"--{min(fixed)} cannot change in a run. Start a new one with --load.")
+        _logger.warning("The %s options win:%s", options.resume_options, lines)
+        if options.resume_options == "given":
+            return taken
+    return taken | differing | {GIVEN_DEFAULTS: saved.get(GIVEN_DEFAULTS, [])}
+
+
+def check_same_data(options: Options, checkpoint: Archive, data: dict[str, Any]) -> None:
+    saved = checkpoint.meta["run"]["data"]
+    if all(value in (data[key], "") for key, value in saved.items()):  # one may be unrecorded
+        return
+    then, now = (
+        f"{d['train']:,} + {d['val']:,} images ({d['fingerprint']})" for d in (saved, data)
+    )
+    difference = f"The data's files, labels or split have changed: saved {then}, now {now}."
+    if options.resume_options != "given":
+        raise UserError(f"{difference} To go on with this data, use --resume_options given.")
+    _logger.warning(difference)
 
 
 @contextlib.contextmanager
@@ -81,7 +116,7 @@ def claimed_output(options: Options, start: Start) -> Iterator[RunFolder]:
 
 
 def _gives_way(options: Options) -> bool:
-    return isinstance(options.output, DefaultOutput) and not options.overwrite
+    return not (options.given("output") or options.overwrite)
 
 
 def _free_outputs(options: Options) -> Iterator[str]:
@@ -111,7 +146,7 @@ def _is_finished(options: Options, start: Start, folder: RunFolder) -> bool:
         final = Archive.read(folder.final, wanted=lambda key: False).meta
     except UserError:
         return False
-    epochs = Options(**(vars(options) | start.settled)).total_epochs
+    epochs = replace(options, **start.settled).total_epochs
     is_current = final.get("iteration", -1) >= start.checkpoint.meta["iteration"]
     return is_current and (final["stopped_early"] or final["epoch"] >= epochs)
 
@@ -124,6 +159,6 @@ def resume_command(options: Options, n_ranks: int) -> str:
         while flag in words:
             at = words.index(flag)
             del words[at : at + (2 if words[at + 1 : at + 2] == [value] else 1)]
-    if isinstance(options.output, DefaultOutput):
+    if not options.given("output"):
         words += ["-o", options.output]
     return shlex.join([*launcher, *words, "--resume"])

@@ -1,25 +1,20 @@
 """Scores on labelled photos."""
 
-import json
 import logging
 import math
-import os
 import re
 import statistics
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from cvfinetune._storage import RunFolder
-from cvfinetune._text import read_text, read_yaml
-from cvfinetune.data import DataConfig, DatasetEntry
-from cvfinetune.data._photos import Split, read_splits
-from cvfinetune.data._table import Photo
+from cvfinetune.data import DataConfig, Photo, Role, Source, read_photos
 from cvfinetune.errors import UserError, first_few, nearest
+from cvfinetune.runs import Run
 
 _logger = logging.getLogger(__name__)
 NO_CLASS = "(no class)"
@@ -51,6 +46,12 @@ class Evaluation:
     """Plain results. Print it for a summary; `cvfinetune.report.write_report` makes a page of it.
 
     Attributes:
+        model: The architecture and input size, in words.
+        weights: Where the weights came from.
+        photos: What was scored, in words.
+        class_names: The model's classes.
+        outcomes: For each photo its `path`, `label`, `predicted` class and `probability`.
+        unreadable: The files that were skipped.
         unknown: The number of photos in each class that the model lacks. They are in no score.
         log: The rows of the run's log, if the weights came from a run.
         trials: What `fit` tried, if the run is one of its.
@@ -87,6 +88,7 @@ class Evaluation:
 
     @property
     def accuracy(self) -> float:
+        """The share of the photos whose likeliest class is their label."""
         return statistics.fmean(outcome.label == outcome.predicted for outcome in self.outcomes)
 
     @property
@@ -96,6 +98,7 @@ class Evaluation:
 
     @property
     def macro_f1(self) -> float:
+        """The mean F1 of the classes in `per_class`."""
         return statistics.fmean(score.f1 for score in self.per_class.values())
 
     @property
@@ -118,7 +121,8 @@ class Evaluation:
         hits = [o.label == o.predicted for o in self.outcomes if o.probability >= min_confidence]
         return len(hits) / len(self.outcomes), statistics.fmean(hits) if hits else None
 
-    def _headline(self) -> dict[str, float]:
+    def headline(self) -> dict[str, float]:
+        """The main scores, by their names in the summary."""
         scores = {
             "accuracy": self.accuracy,
             "balanced accuracy": self.balanced_accuracy,
@@ -128,7 +132,8 @@ class Evaluation:
         }
         return {name: score for name, score in scores.items() if score is not None}
 
-    def _notes(self) -> list[str]:
+    def notes(self) -> list[str]:
+        """Sentences about photos that are in no score, or count in a special way."""
         notes = []
         if self.unknown:
             counts = first_few((f"{name} ({n:,})" for name, n in self.unknown.items()), 10)
@@ -152,8 +157,8 @@ class Evaluation:
             f"{name:{width}}  {s.photos:6}  {percent(s.precision):>9}  {percent(s.recall):>7}"
             for name, s in per_class.items()
         ]
-        lines += ["", *self._notes(), f"{'photos scored':18} {len(self.outcomes):7}"]
-        lines += [f"{name:18} {percent(score):>7}" for name, score in self._headline().items()]
+        lines += ["", *self.notes(), f"{'photos scored':18} {len(self.outcomes):7}"]
+        lines += [f"{name:18} {percent(score):>7}" for name, score in self.headline().items()]
         return "\n".join(lines)
 
 
@@ -176,32 +181,33 @@ def judge(path: str, row: int, logits: np.ndarray, names: Mapping[int, str]) -> 
     return Outcome(path, names[row], names.get(winner), of_winner, of_label, in_top5)
 
 
-def split_to_score(
-    source: DatasetEntry | str | os.PathLike[str], path_column: str | None, label_column: str | None
-) -> Split:
-    splits = read_splits(source, path_column, label_column)
-    split = next((split for split in splits if not split.is_training), splits[0])
-    if len(splits) > 1:
-        root = source.root if isinstance(source, DatasetEntry) else source
-        split = split._replace(name=f"the {split.name} split of {root}")
-        _logger.info("Scoring %s.", split.name)
-    if not split.photos:
-        raise UserError(f"There are no photos in {split.name}.")
-    return split
+def split_to_score(source: Source, **columns: str | None) -> tuple[str, list[Photo]]:
+    """The name and the photos of the first split that does not train, or else of the only one."""
+    annotations = read_photos(source, **columns)
+    role = next((role for role in annotations.split_names if role != Role.TRAIN), Role.TRAIN)
+    name = annotations.split_names[role]
+    if role != Role.TRAIN:
+        name = f"the {name} split of {annotations.entry.root}"
+        _logger.info("Scoring %s.", name)
+    if not (photos := annotations.photos(role)):
+        raise UserError(f"There are no photos in {name}.")
+    return name, photos
 
 
-def by_acquaintance(split: Split, rows: Mapping[str, int]) -> tuple[list[Photo], dict[str, int]]:
+def by_acquaintance(
+    split: str, photos: list[Photo], rows: Mapping[str, int]
+) -> tuple[list[Photo], dict[str, int]]:
     """The photos of the model's classes, and the count of each other class."""
     # A spreadsheet turns the class 007 into 7, and pandas 7 into 7.0.
     numbered = {number: name for name in rows if (number := _whole_number(name)) is not None}
     if len(numbered) < len(rows):
         numbered = {}
-    photos = [p._replace(label=numbered.get(_whole_number(p.label), p.label)) for p in split.photos]
+    photos = [p._replace(label=numbered.get(_whole_number(p.label), p.label)) for p in photos]
     known = [photo for photo in photos if photo.label in rows]
     unknown = Counter(photo.label for photo in photos if photo.label not in rows)
     if not known:
         raise UserError(
-            f"The model knows none of the classes in {split.name}: {first_few(map(repr, unknown))}."
+            f"The model knows none of the classes in {split}: {first_few(map(repr, unknown))}."
             f" {nearest(next(iter(unknown)), rows)}"
         )
     return known, dict(unknown)
@@ -212,29 +218,13 @@ def _whole_number(text: str) -> Any:
     return match and int(match[1])
 
 
-def data_of(run: RunFolder | None) -> tuple[DatasetEntry | Path, bool]:
+def data_of(run: Run | None) -> tuple[Source, bool]:
     """The photos that a run was validated on, and whether it skipped bad images."""
-    if run is not None and run.recipe.is_file():
-        return run.validation, False
-    if run is None or not (run.meta / "args.yml").is_file():
-        raise UserError("These weights record no data set. Name class folders or a CSV to score.")
-    options = read_yaml(run.meta / "args.yml")
-    entry = DataConfig.read(options["data"]).dataset(options["dataset"], options["parts"])
-    return entry, options["skip_bad_images"]
-
-
-def log_of(run: RunFolder | None) -> list[dict[str, Any]]:
-    if run is None or not run.log.is_file():
-        return []
-    try:
-        return json.loads(read_text(run.log))
-    except ValueError:
-        _logger.warning("%s is not a log of training, so there are no curves.", run.log)
-        return []
-
-
-def trials_of(run: RunFolder | None) -> list[dict[str, Any]]:
-    if run is None or not run.recipe.is_file():
-        return []
-    recipe = read_yaml(run.recipe)
-    return [trial | {"chosen": trial["name"] == recipe["chosen"]} for trial in recipe["tried"]]
+    options = run.options if run else {}
+    if options.get("dataset"):
+        entry = DataConfig.read(options["data"]).dataset(options["dataset"], options["parts"])
+        if not entry.root.is_file():  # one table has no validation photos of its own
+            return entry, options["skip_bad_images"]
+    if run and (listed := RunFolder(run.path).validation).is_file():
+        return listed, False
+    raise UserError("These weights record no data set. Name class folders or a CSV to score.")

@@ -1,37 +1,50 @@
 """From a run folder or a weights file to a model that predicts."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 
-from cvfinetune._storage import Archive, RunFolder
+import chainer
+
+from cvfinetune._storage import RunFolder
 from cvfinetune.errors import UserError
 from cvfinetune.inference._predictor import Predictor
-from cvfinetune.kernels._backends import open_gpu
-from cvfinetune.kernels._precision import arithmetic
-from cvfinetune.models import ModelFactory
-from cvfinetune.models._hub import fetch_weights, is_hub_id
-from cvfinetune.models._weights import Weights
+from cvfinetune.kernels import arithmetic, open_gpu
+from cvfinetune.models import Model, Weights, described_model, fetch_weights, is_hub_id
+from cvfinetune.runs import Run
 
 
 def load(
-    source: str | os.PathLike[str], *, model_type: str | None = None, gpu: int = -1
+    source: str | os.PathLike[str],
+    *,
+    model_type: str | None = None,
+    gpu: int = -1,
+    classifier_cls: Callable[[Model], chainer.Link] | None = None,
 ) -> Predictor:
-    """Open a run folder, a weights file, a checkpoint, a hub id or a hub model's folder.
+    """Open a trained model, to predict, embed, evaluate or export with it.
 
     Args:
+        source: A run folder, a weights file, a checkpoint, a hub id or a hub model's folder.
         model_type: The model, for a file that does not name its own.
         gpu: The GPU's id, or -1 for the CPU.
+        classifier_cls: A classifier of your own that the run trained. It is built around the
+            model, gets its further layers from the file, and is the result's `classifier`.
+
+    Examples:
+        >>> model = load("run")
+        >>> (prediction,) = model.predict("new.jpg", top=3)
+        >>> sorted(prediction.labels)
+        ['blue', 'green', 'red']
     """
     device = open_gpu(gpu, arithmetic().precision) if gpu >= 0 else None
-    path = Path(source).expanduser()
-    run: RunFolder | None = None
-    if (path / "config.json").is_file() and not RunFolder(path).results():
+    path, folder = Path(source).expanduser(), RunFolder.around(os.fspath(source))
+    run: Run | None = None
+    if (path / "config.json").is_file() and not folder.results():
         weights = Weights.read(path / "model.safetensors")
     elif path.exists():
-        run = RunFolder.around(path)
-        weights = Weights.read(_newest_weights(run) if path.is_dir() else path)
-        if not (path.is_dir() or path.absolute() in run.results()):
-            run = None  # the file only happens to lie there
+        weights = Weights.read(path)
+        if path.is_dir() or path.absolute() in folder.results():  # or it only happens to lie there
+            run = Run(folder.path)
     elif is_hub_id(str(source)) and not path.parent.exists():
         try:
             weights = fetch_weights(str(source))
@@ -41,28 +54,15 @@ def load(
     else:
         raise UserError(f"{path} does not exist. Give a run folder or a weights file.")
 
-    model = ModelFactory._from_weights(weights, model_type)
+    predictor = Predictor(model := described_model(weights, model_type))
+    if classifier_cls:
+        weights.configure(
+            model, keep_head=weights.has_head
+        )  # its layers may follow the head's size
+        predictor.classifier = classifier_cls(model)
+    whole = model if predictor.classifier is None else predictor.classifier
+    weights.load_into(whole, keep_head=weights.has_head)
     if device:
-        model.to_device(device)
-    predictor = Predictor(model)
-    predictor._source, predictor._run = weights.source, run
-    predictor._has_head = weights.description.get("has_head", True)
+        whole.to_device(device)
+    predictor._source, predictor._run, predictor._has_head = weights.source, run, weights.has_head
     return predictor
-
-
-def _newest_weights(run: RunFolder) -> Path:
-    """The final weights, unless the run is unfinished or went on after them."""
-    if run.final.exists() and _iteration(run.final) >= _iteration(run.latest):
-        return run.final
-    if run.all_checkpoints():
-        return run.path
-    if run.best.exists():
-        return run.best
-    raise UserError(f"{run.path} holds no weights. Give a run folder or a weights file.")
-
-
-def _iteration(path: Path) -> int:
-    try:
-        return Archive.read(path, wanted=lambda key: False).meta.get("iteration", 0)
-    except UserError:
-        return 0

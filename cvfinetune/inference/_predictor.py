@@ -6,7 +6,6 @@ import itertools
 import logging
 import os
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,13 +15,11 @@ from PIL import Image
 from tqdm import tqdm
 
 from cvfinetune import kernels
-from cvfinetune._storage import RunFolder
-from cvfinetune.data import read_image
-from cvfinetune.data._photos import find_images
+from cvfinetune.data import decoding_threads, find_images, read_image
 from cvfinetune.errors import UserError
 from cvfinetune.inference import _evaluation
-from cvfinetune.models import Model
-from cvfinetune.models._base import infer
+from cvfinetune.models import Model, infer
+from cvfinetune.runs import Run
 
 _logger = logging.getLogger(__name__)
 _BATCH_PIXELS = 16 * 224 * 224
@@ -43,10 +40,12 @@ class Prediction:
 
     @property
     def label(self) -> str:
+        """The likeliest class."""
         return self.labels[0]
 
     @property
     def probability(self) -> float:
+        """That of the likeliest class."""
         return self.probabilities[0]
 
 
@@ -54,12 +53,26 @@ class Predictor:
     """What `cvfinetune.load` returns. It also wraps a model that is in memory.
 
     Its methods take one image or any number: files, folders, PIL images and arrays of pixels.
+    An array has the shape (H, W, 3) and values from 0 to 255.
+
+    Attributes:
+        model: The Chainer model.
+        classifier: The classifier around it, if `load` was given a `classifier_cls`.
+
+    Examples:
+        >>> from cvfinetune.models import ModelFactory
+        >>> model = ModelFactory.new("cvmodelz.ResNet18", n_classes=2, input_size=32)
+        >>> model.class_names = ["cat", "dog"]
+        >>> (prediction,) = Predictor(model).predict(Image.new("RGB", (64, 48)), top=2)
+        >>> sorted(prediction.labels)
+        ['cat', 'dog']
     """
 
     def __init__(self, model: Model) -> None:
         self.model = model
+        self.classifier: Any = None
         self._source = model.model_type
-        self._run: RunFolder | None = None
+        self._run: Run | None = None
         self._has_head = True
 
     def __repr__(self) -> str:
@@ -74,7 +87,14 @@ class Predictor:
     def predict(
         self, images: Any, top: int = 1, *, skip_bad: bool = False, min_confidence: float = 0
     ) -> list[Prediction]:
-        """One prediction for each image. With `skip_bad`, an unreadable file is only logged."""
+        """One prediction for each image.
+
+        Args:
+            images: One or many. A folder is searched at any depth.
+            top: The number of classes in each prediction.
+            skip_bad: Whether an unreadable file is only logged, and has no prediction.
+            min_confidence: The probability below which a prediction is `unsure`.
+        """
         return list(self.stream(images, top, skip_bad=skip_bad, min_confidence=min_confidence))
 
     def stream(
@@ -97,7 +117,7 @@ class Predictor:
 
     def embed(self, images: Any, layer_name: str | None = None) -> np.ndarray:
         """One row of features for each image: what the head reads, or the output of a stage."""
-        layer_name = layer_name or self.model.stages()[-2].name
+        layer_name = layer_name or self.model.feature_stage
         features = [row for _, row in self._outputs(_each_image(images), layer_name)]
         if not features:
             raise UserError("There are no images to embed.")
@@ -111,11 +131,19 @@ class Predictor:
         label_column: str | None = None,
         skip_bad: bool = False,
     ) -> _evaluation.Evaluation:
-        """Score class folders or a CSV of path and label. The default is the run's validation."""
+        """Score class folders or a CSV of path and label.
+
+        Args:
+            photos: By default those that the run was validated on.
+            path_column: In a CSV, the header or number of the files' column.
+            label_column: The same for the labels.
+            skip_bad: Whether unreadable files are counted apart, and are no error.
+        """
         rows = {name: row for row, name in self._named_rows().items()}
         source, run_skipped = _evaluation.data_of(self._run) if photos is None else (photos, False)
-        split = _evaluation.split_to_score(source, path_column, label_column)
-        known, unknown = _evaluation.by_acquaintance(split, rows)
+        columns = {"path_column": path_column, "label_column": label_column}
+        split, listed = _evaluation.split_to_score(source, **columns)
+        known, unknown = _evaluation.by_acquaintance(split, listed, rows)
         labels = {str(photo.path): photo.label for photo in known}
         paths = [str(photo.path) for photo in known]
         advice = " Replace it, or pass --skip_bad_images."
@@ -124,18 +152,18 @@ class Predictor:
         names = {row: name for name, row in rows.items()}
         outcomes = [_evaluation.judge(p, rows[labels[p]], logits, names) for p, logits in shown]
         if not outcomes:
-            raise UserError(f"None of the photos in {split.name} can be read.")
+            raise UserError(f"None of the photos in {split} can be read.")
         scored = {outcome.path for outcome in outcomes}
         return _evaluation.Evaluation(
             model=f"{self.model.model_type} at {self.model.preprocessing.size} px",
             weights=self._source,
-            photos=split.name,
+            photos=split,
             class_names=list(rows),
             outcomes=outcomes,
             unknown=unknown,
             unreadable=[path for path in paths if path not in scored],
-            log=_evaluation.log_of(self._run),
-            trials=_evaluation.trials_of(self._run),
+            log=self._run.log if self._run else [],
+            trials=self._run.trials if self._run else [],
         )
 
     def export(self, path: str | os.PathLike[str]) -> float:
@@ -169,7 +197,7 @@ class Predictor:
         # In a context of its own, the promise does not reach the code that runs between yields.
         context, promise = contextvars.copy_context(), contextlib.ExitStack()
         context.run(promise.enter_context, kernels.fixed_weights())
-        with ThreadPoolExecutor(min(kernels.available_threads(), 8)) as threads:
+        with decoding_threads() as threads:
             try:
                 while batch := list(itertools.islice(images, size)):
                     ready = []

@@ -1,14 +1,32 @@
 """Fused units over stock Chainer links, and the back ends that make them fast."""
 
 from cvfinetune.kernels._accelerate import accelerate
-from cvfinetune.kernels._backends import describe_backend, using_backend
-from cvfinetune.kernels._fixed_weights import fixed_weights
+from cvfinetune.kernels._backends import (
+    describe_backend,
+    has_bfloat16,
+    open_gpu,
+    takes_fast_path,
+    using_backend,
+)
+from cvfinetune.kernels._cards import Card, gains_from_mixed, gpu_count, require_gpu
+from cvfinetune.kernels._constants import constant
+from cvfinetune.kernels._deferred import Check, check, deferring_checks
+from cvfinetune.kernels._examination import Finding, examine
+from cvfinetune.kernels._fixed_weights import fixed_weights, kept_for
+from cvfinetune.kernels._nodes import needs_gradient
 from cvfinetune.kernels._pooled import pooled_conv_unit
-from cvfinetune.kernels._precision import using_precision
-from cvfinetune.kernels._statistics import freeze_statistics, statistics_frozen
-from cvfinetune.kernels._threads import available_threads, set_threads
-from cvfinetune.kernels._transformer import attention_unit, layer_norm, mlp_unit
-from cvfinetune.kernels._units import conv_unit, global_average_pool, linear, max_pool
+from cvfinetune.kernels._precision import AtomicSums, arithmetic, using_precision
+from cvfinetune.kernels._statistics import freeze_statistics, statistics_frozen, thawed_class
+from cvfinetune.kernels._threads import available_cores, available_threads, set_threads
+from cvfinetune.kernels._transformer import attention_unit, layer_norm, mlp_unit, resample_grid
+from cvfinetune.kernels._units import (
+    conv_unit,
+    global_average_pool,
+    graph_if_needed,
+    linear,
+    max_pool,
+)
+from cvfinetune.kernels._verdicts import UNIT_PATHS, findings, verdict_folder
 
 __all__ = [
     "accelerate",

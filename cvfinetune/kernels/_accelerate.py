@@ -45,6 +45,11 @@ def accelerate(model: chainer.Link) -> chainer.Link:
     That covers `L.Convolution2D`, `L.BatchNormalization` and `L.Linear`, but not their subclasses.
     Parameters, their paths, hooks and weight files stay as they are. In mixed precision each link
     returns the dtype that it is given, since the model's other parts may take no other.
+
+    Examples:
+        >>> model = accelerate(chainer.Sequential(chainer.links.Convolution2D(3, 8, 3)))
+        >>> [path for path, _ in sorted(model.namedparams())]
+        ['/0/W', '/0/b']
     """
     for link in model.links():
         if fast := ACCELERATED.get(thawed_class(link)):

@@ -16,12 +16,12 @@ from cvfinetune.kernels._backends import backend_for
 from cvfinetune.kernels._constants import constant
 from cvfinetune.kernels._fixed_weights import kept_for
 from cvfinetune.kernels._nodes import needs_gradient
-from cvfinetune.kernels._units import _graph_if_needed, _is_stock, linear
+from cvfinetune.kernels._units import _is_stock, graph_if_needed, linear
 
 
 def layer_norm(x: Any, norm: chainer.Link) -> chainer.Variable:
     """norm(x) for each token, for an `L.LayerNormalization`."""
-    with _graph_if_needed([x], norm):
+    with graph_if_needed([x], norm):
         return F.reshape(_normalize(_rows(x), norm, narrow=False), x.shape)
 
 
@@ -29,7 +29,7 @@ def attention_unit(
     x: Any, norm: chainer.Link, qkv: chainer.Link, out: chainer.Link, heads: int, scale: Any = None
 ) -> chainer.Variable:
     """x + scale * out(self-attention(qkv(norm(x)))), where qkv gives queries, keys and values."""
-    with _graph_if_needed([x, scale], norm, qkv, out):
+    with graph_if_needed([x, scale], norm, qkv, out):
         rows = _rows(x)
         packed = F.reshape(_project(_normalize(rows, norm), qkv), (*x.shape[:2], 3, heads, -1))
         mixed = F.reshape(_attend(packed), (len(rows), -1))
@@ -46,7 +46,7 @@ def mlp_unit(
     gated: bool = False,
 ) -> chainer.Variable:
     """x + scale * down(gelu(up(norm(x)))). If `gated`, silu of up's first half gates its second."""
-    with _graph_if_needed([x, scale], norm, up, down):
+    with graph_if_needed([x, scale], norm, up, down):
         rows = _rows(x)
         hidden = (_swiglu if gated else _gelu)(_project(_normalize(rows, norm), up))
         return F.reshape(_project(hidden, down, scale, residual=rows), x.shape)
@@ -112,7 +112,7 @@ def _scaled(link: chainer.Link, scale: Any, kept: dict[Any, Any] | None) -> tupl
     """The weight and bias that also scale: they are smaller than the tokens. Gradients flow."""
     kept = {} if kept is None else kept
     if not kept:
-        with _graph_if_needed([scale], link):
+        with graph_if_needed([scale], link):
             b = None if link.b is None else link.b * scale
             kept["scaled"] = link.W * F.reshape(scale, (-1, 1)), b
     return kept["scaled"]

@@ -36,7 +36,7 @@ def _conv_unit(x: Any, conv: Any, norm: Any, residual: Any, relu: bool) -> chain
         y = _links.convolve(_half.narrow(x), conv, norm, _half.narrow(residual), relu)
         if y is not None:
             return y
-    with _graph_if_needed([x, residual], conv, norm):
+    with graph_if_needed([x, residual], conv, norm):
         y = _half.convolve(x, conv) if stock and _half.is_on() else conv(_half.widen(x))
         return _links.finish_by_link(y, norm, residual, relu)
 
@@ -52,13 +52,13 @@ def max_pool(
         backend = backend_for("max_pool", image)
         if backend is not None:
             return _nodes.MaxPooling(backend, window).run(x=x)
-    with _graph_if_needed([x]):
+    with graph_if_needed([x]):
         return F.max_pooling_2d(x, ksize, stride, pad, cover_all)
 
 
 def global_average_pool(x: Any) -> chainer.Variable:
     """The mean of each channel: (N, C, H, W) gives (N, C), in float32."""
-    with _graph_if_needed([x]):
+    with graph_if_needed([x]):
         return F.mean(F.cast(x, np.float32), axis=(2, 3))
 
 
@@ -67,7 +67,7 @@ def linear(x: Any, link: chainer.Link) -> chainer.Variable:
     stock = _is_stock(link, L.Linear)
     if stock and (y := _links.multiply(x, link)) is not None:
         return y
-    with _graph_if_needed([x], link):
+    with graph_if_needed([x], link):
         return _half.multiply(x, link) if stock and _half.is_on() else link(_half.widen(x))
 
 
@@ -80,7 +80,7 @@ def _is_stock(link: Any, cls: type) -> bool:
     )
 
 
-def _graph_if_needed(inputs: list[Any], *links: Any) -> contextlib.AbstractContextManager[None]:
+def graph_if_needed(inputs: list[Any], *links: Any) -> contextlib.AbstractContextManager[None]:
     """Chainer keeps a graph, and its arrays, even where nothing in it needs a gradient."""
     for link in links:
         if isinstance(link, chainer.Link):

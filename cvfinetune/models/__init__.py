@@ -1,10 +1,20 @@
 """Backbones as named stages, the classifier around them, and their weight files."""
 
-from cvfinetune.models._base import Model, Stage
+from cvfinetune.models import _chainercv2, _vit  # they register themselves
+from cvfinetune.models._base import Model, Stage, infer, infer_on_device, models_in
 from cvfinetune.models._classifier import Classifier
+from cvfinetune.models._hub import download_weights, fetch_weights, is_hub_id
 from cvfinetune.models._inception import InceptionV3, InceptionV3HD
-from cvfinetune.models._loss import CrossEntropy
-from cvfinetune.models._registry import ModelFactory
+from cvfinetune.models._keywords import first_matches, select
+from cvfinetune.models._loss import (
+    CrossEntropy,
+    as_probabilities,
+    check_label,
+    check_labels,
+    hinge,
+    weights_beside,
+)
+from cvfinetune.models._registry import ModelFactory, described_model
 from cvfinetune.models._resnet import (
     ResNet18,
     ResNet34,
@@ -16,6 +26,7 @@ from cvfinetune.models._resnet import (
     ResNet152,
 )
 from cvfinetune.models._vgg import VGG16, VGG19
+from cvfinetune.models._weights import Weights, describe, save_weights
 
 __all__ = [
     "VGG16",

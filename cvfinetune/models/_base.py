@@ -17,21 +17,55 @@ Arrays = Mapping[str, np.ndarray]
 HEAD_INITIALIZER = chainer.initializers.Normal(0.01)
 # Over a whole map there is no padding, which is all that sets the three averages apart.
 _POOLINGS = ("g_avg", "avg", "tf_avg", "max")
+_OUTPUTS = ("map", "tokens", "vector")
 
 
 @dataclasses.dataclass(frozen=True)
 class Stage:
-    """One step of the forward pass. `links` are the paths, from the model, of the links it uses."""
+    """One step of a model's forward pass.
+
+    Attributes:
+        name: What `layer_name`, layer decay and the feature cache call it.
+        run: A function from the previous stage's output to this one's.
+        links: The paths, from the model, of the links that it uses.
+        output: What it gives: a "map" of shape (N, C, H, W), "tokens" of shape (N, T, C), or a
+            "vector" of shape (N, C).
+    """
 
     name: str
     run: Callable[[Any], Any]
     links: tuple[str, ...] = ()
+    output: str = "map"
+
+    def __post_init__(self) -> None:
+        if self.output not in _OUTPUTS:
+            raise UserError(f"A stage gives no {self.output!r}. {nearest(self.output, _OUTPUTS)}")
 
 
 class Model(chainer.Chain):
     """Base of all models. A subclass builds its links and lists them in `stages`.
 
     Its constructor takes `n_classes`, and the last stage's one link, an `L.Linear`, is the head.
+    The class attributes say what the rest of the package needs to know of a family.
+
+    Attributes:
+        preprocessing: How an image becomes its input. Weights bring their own.
+        class_names: By row of the head, with None for a row that no class has.
+
+    Examples:
+        >>> import chainer.links as L
+        >>> class Colours(Model):
+        ...     def __init__(self, n_classes=1000):
+        ...         super().__init__()
+        ...         with self.init_scope():
+        ...             self.fc = L.Linear(3, n_classes)
+        ...     def stages(self):
+        ...         return [
+        ...             Stage("pool", self.global_pool, output="vector"),
+        ...             Stage("fc", self.fc, ("fc",), "vector"),
+        ...         ]
+        >>> Colours(5)(np.zeros((2, 3, 8, 8), np.float32)).shape
+        (2, 5)
     """
 
     hub_id: ClassVar[str | None] = None
@@ -43,6 +77,18 @@ class Model(chainer.Chain):
     min_size: ClassVar[int] = 0
     """The shortest image side that it takes, where it has a limit."""
 
+    size_multiple: int = 8
+    """The step between the input sizes that suit it, such as a transformer's patch."""
+
+    num_prefix_tokens: int = 0
+    """The tokens that come before the patches', such as a class token. They are never dropped."""
+
+    feature_weights: Any = 1.0
+    """How far a solved head is to trust what it reads: a number, or one for each feature."""
+
+    config_types: ClassVar[Mapping[str, dict[str, Any]]] = {}
+    """Each `model_type` of transformers that it reads, with its usual preprocessor_config.json."""
+
     def __init__(self) -> None:
         super().__init__()
         self.model_type = type(self).__name__
@@ -52,10 +98,14 @@ class Model(chainer.Chain):
         self.class_names: list[str | None] | None = None  # by row; None where no class has it
 
     def stages(self) -> list[Stage]:
+        """The forward pass, from the images to the logits."""
         raise NotImplementedError(f"{type(self).__name__} must list its stages.")
 
     def forward(self, x: Any, layer_name: str | None = None, *, start: str | None = None) -> Any:
-        """Run the stages from `start` to `layer_name`, both included. The default is all."""
+        """Run the stages from `start` to `layer_name`, both included.
+
+        By default all run, from images of shape (N, 3, H, W) to logits of shape (N, n_classes).
+        """
         stages = self.stages()
         first = 0 if start is None else self.stage_index(start)
         last = len(stages) - 1 if layer_name is None else self.stage_index(layer_name)
@@ -101,6 +151,11 @@ class Model(chainer.Chain):
         return self.preprocessing(image, size)
 
     @property
+    def feature_stage(self) -> str:
+        """The stage whose output the head reads."""
+        return self.stages()[-2].name
+
+    @property
     def clf_layer_name(self) -> str:
         """The head's path."""
         return self.stages()[-1].links[0]
@@ -135,6 +190,15 @@ class Model(chainer.Chain):
     @classmethod
     def published_weights(cls) -> Path | None:
         """The file with its ImageNet weights, for a model that has them elsewhere than the hub."""
+        return None
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> dict[str, Any] | None:
+        """The constructor's keywords for a config.json, or None if it is another family's.
+
+        They are stored with the weights, so they must be plain JSON. Raise NotImplementedError
+        with a setting that the family cannot follow.
+        """
         return None
 
     def adapt_to(self, arrays: Arrays) -> Arrays:

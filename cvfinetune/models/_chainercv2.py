@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from cvfinetune import kernels
-from cvfinetune._storage._atomic import replacing
+from cvfinetune._storage import replacing
 from cvfinetune.errors import UserError
 from cvfinetune.models._base import Arrays, Model, Stage
+from cvfinetune.models._families import register
 from cvfinetune.preprocessing import Preprocessing
 
 _logger = logging.getLogger(__name__)
@@ -42,12 +43,12 @@ class _Wrapper(Model):
         return [
             *(Stage(n, features[n], (f"{_WRAPPED}features/{n}",)) for n in features.layer_names),
             Stage("features", lambda x: x),  # 0.12's name for the last map
-            Stage("pool", self.global_pool),
+            Stage("pool", self.global_pool, output="vector"),
             *self._output_stages(),
         ]
 
     def _output_stages(self) -> list[Stage]:
-        return [Stage("output/fc", self._classify, (f"{_WRAPPED}output/fc",))]
+        return [Stage("output/fc", self._classify, (f"{_WRAPPED}output/fc",), "vector")]
 
     def _classify(self, x: Any) -> Any:
         output = self.wrapped.output
@@ -106,13 +107,12 @@ class _InceptionResNetV1(_Wrapper):
 
     def _output_stages(self) -> list[Stage]:
         output, path = self.wrapped.output, f"{_WRAPPED}output"
+        hidden = (f"{path}/fc1", f"{path}/bn")
         return [
-            Stage("output/fc1", lambda x: output.bn(output.fc1(x)), (f"{path}/fc1", f"{path}/bn")),
-            Stage("output/fc2", output.fc2, (f"{path}/fc2",)),
+            Stage("output/fc1", lambda x: output.bn(output.fc1(x)), hidden, "vector"),
+            Stage("output/fc2", output.fc2, (f"{path}/fc2",), "vector"),
         ]
 
 
-CHAINERCV2_MODELS: dict[str, type[Model]] = {
-    f"chainercv2.{cls.network}": cls
-    for cls in (_ResNet18, _ResNet50, _ResNeXt50, _InceptionV3, _InceptionResNetV1)
-}
+for _cls in (_ResNet18, _ResNet50, _ResNeXt50, _InceptionV3, _InceptionResNetV1):
+    register(f"chainercv2.{_cls.network}", _cls)

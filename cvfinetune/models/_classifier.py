@@ -15,7 +15,22 @@ from cvfinetune.models._weights import Weights, save_weights
 
 
 class Classifier(chainer.Chain):
-    """`classifier(images, labels)` reports `loss` and the `evaluations`, and returns the loss."""
+    """`classifier(images, labels)` reports `loss` and the `evaluations`, and returns the loss.
+
+    Images have the shape (N, 3, H, W) and labels (N,). A subclass may add links, and take further
+    arrays in `forward`: it gets one for each item of the dataset's examples.
+
+    Args:
+        model: It becomes the link `model`.
+        layer_name: The stage that gives the logits. By default the last.
+        loss_func: A function of logits and labels. By default `CrossEntropy()`.
+
+    Examples:
+        >>> from cvfinetune.models import ResNet18
+        >>> classifier = Classifier(ResNet18(n_classes=3))
+        >>> classifier(np.zeros((2, 3, 32, 32), np.float32), np.array([0, 2])).shape
+        ()
+    """
 
     model_names: ClassVar[tuple[str, ...]] = ("model",)
     """The models that a weight file fills. One that the file lacks starts as the first does."""
@@ -52,6 +67,7 @@ class Classifier(chainer.Chain):
         return inherited and isinstance(self.loss_func, CrossEntropy)
 
     def forward(self, images: Any, labels: Any) -> chainer.Variable:
+        """The batch's loss."""
         if images.dtype == np.float64 != self.model.clf_layer.W.dtype:
             images = F.cast(images, np.float32)  # NumPy 2 widens at a touch of a float64 scalar
         stages = {"start": self.model.stage_after(self.cached_stage)} if self.cached_stage else {}
@@ -63,6 +79,7 @@ class Classifier(chainer.Chain):
         return loss
 
     def loss(self, logits: chainer.Variable, labels: Any, **kwargs: Any) -> chainer.Variable:
+        """`loss_func` of logits of shape (N, n_classes)."""
         return self.loss_func(logits, labels, **kwargs)
 
     def evaluations(self, logits: chainer.Variable, labels: Any) -> dict[str, Any]:
@@ -75,6 +92,7 @@ class Classifier(chainer.Chain):
         return {name: hit.mean(dtype=np.float64) for name, hit in hits.items()}
 
     def report(self, **values: Any) -> None:
+        """Send means over the batch to the log, as main/NAME or val/main/NAME."""
         chainer.report({name: chainer.as_array(value) for name, value in values.items()}, self)
 
     def save(self, path: str | Path) -> None:

@@ -13,17 +13,13 @@ from PIL import Image
 
 from cvfinetune._text import read_text
 from cvfinetune.errors import UserError
+from cvfinetune.models._families import config_types
 
 # A run reads a config several times.
 warn_once = functools.cache(logging.getLogger(__name__).warning)
 
 PROCESSOR_FILE = "preprocessor_config.json"
 _IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
-_USUAL_PROCESSORS: dict[str, dict[str, Any]] = {
-    "vit": {"size": 224, "resample": 2, "image_mean": [0.5] * 3, "image_std": [0.5] * 3},
-    "dinov2": {"size": 256, "crop_size": 224, "do_center_crop": True, "resample": 3, **_IMAGENET},
-    "resnet": {"size": 224, "crop_pct": 0.875, "resample": 3, **_IMAGENET},
-}
 
 
 @contextlib.contextmanager
@@ -40,7 +36,7 @@ def reading(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def has_processor(config: dict[str, Any]) -> bool:
-    return config.get("model_type") in _USUAL_PROCESSORS
+    return config.get("model_type") in config_types()
 
 
 def timm_arguments(config: dict[str, Any]) -> dict[str, Any]:
@@ -91,11 +87,12 @@ def _timm_preprocessing(timm: dict[str, Any]) -> dict[str, Any]:
 
 
 def _processor_beside(config_path: Path, config: dict[str, Any]) -> dict[str, Any]:
-    path, usual = config_path.with_name(PROCESSOR_FILE), _USUAL_PROCESSORS[config["model_type"]]
+    path = config_path.with_name(PROCESSOR_FILE)
+    usual = {"size": config.get("image_size", 224), "resample": 3, **_IMAGENET}
+    usual |= config_types()[config["model_type"]]
     if not path.is_file():
         warn_once("There is no %s. Taking the usual preprocessing of its kind.", path)
-        own_size = {"size": config.get("image_size", 224)} if config["model_type"] == "vit" else {}
-        return _transformers_preprocessing(usual | own_size)
+        return _transformers_preprocessing(usual)
     with reading(path) as processor:
         given = {key: value for key, value in processor.items() if value is not None}
         fallback = {key: usual[key] for key in ("size", "resample", "image_mean", "image_std")}

@@ -10,6 +10,8 @@ import numpy as np
 
 from cvfinetune import kernels
 from cvfinetune.models._base import HEAD_INITIALIZER, Arrays, Model, Stage
+from cvfinetune.models._families import register_by_class_name
+from cvfinetune.models._slim import from_slim
 from cvfinetune.preprocessing import Preprocessing
 
 
@@ -85,7 +87,7 @@ _BLOCKS = {
         ]
     )
 }
-UNIT_PATHS = [
+_UNIT_PATHS = [
     f"{block}/{conv.name}"
     for block, branches in {"head": [_STEM], **_BLOCKS}.items()
     for branch in branches
@@ -180,9 +182,12 @@ class InceptionV3(Model):
     def stages(self) -> list[Stage]:
         return [
             *(Stage(name, self[name], (name,)) for name in ("head", *_BLOCKS)),
-            Stage("pool", self.global_pool),
-            Stage("fc", functools.partial(kernels.linear, link=self.fc), ("fc",)),
+            Stage("pool", self.global_pool, output="vector"),
+            Stage("fc", functools.partial(kernels.linear, link=self.fc), ("fc",), "vector"),
         ]
+
+    def adapt_to(self, arrays: Arrays) -> Arrays:
+        return from_slim(arrays, _UNIT_PATHS)
 
     @classmethod
     def identify(cls, arrays: Arrays) -> str | None:
@@ -194,3 +199,6 @@ class InceptionV3HD(InceptionV3):
 
     min_size = 29
     downsample = False
+
+
+register_by_class_name(InceptionV3, InceptionV3HD)

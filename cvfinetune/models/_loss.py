@@ -9,15 +9,24 @@ import chainer.functions as F
 import numpy as np
 
 from cvfinetune.errors import UserError
-from cvfinetune.kernels._constants import constant
-from cvfinetune.kernels._deferred import check
+from cvfinetune.kernels import check, constant
 
 
 class CrossEntropy:
     """Softmax cross entropy in float32, for labels or for rows of probabilities.
 
     It is a plain mean over images, also with `class_weights`, so that the parts of a batch add
-    up to the whole.
+    up to the whole. Call it with logits of shape (N, classes), and labels of shape (N,) or
+    (N, classes).
+
+    Args:
+        label_smoothing: The share of the target that is spread over all classes.
+        class_weights: A factor for the images of each class.
+
+    Examples:
+        >>> loss = CrossEntropy()(np.zeros((1, 2), np.float32), np.array([0]))
+        >>> round(loss.item(), 3)
+        0.693
     """
 
     def __init__(

@@ -6,32 +6,38 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from cvfinetune.errors import UserError, nearest
+from cvfinetune.models import _families
 from cvfinetune.models._base import Model
-from cvfinetune.models._chainercv2 import CHAINERCV2_MODELS
 from cvfinetune.models._config import description_beside
 from cvfinetune.models._hub import download_weights, fetch_configs, is_hub_id
-from cvfinetune.models._inception import InceptionV3, InceptionV3HD
-from cvfinetune.models._published import published_class, read_architecture
-from cvfinetune.models._resnet import RESNETS
-from cvfinetune.models._vgg import VGG16, VGG19
+from cvfinetune.models._published import not_registered, published_class, read_architecture
 from cvfinetune.models._weights import Weights
 from cvfinetune.preprocessing import Preprocessing
 
 
 class ModelFactory:
-    """The registry that `--model_type` reads."""
+    """Builds the models that `--model_type` names, and takes in new ones.
 
-    _classes: ClassVar[dict[str, type[Model]]] = {
-        f"cvmodelz.{cls.__name__}": cls
-        for cls in (*RESNETS, InceptionV3, InceptionV3HD, VGG16, VGG19)
-    } | CHAINERCV2_MODELS
+    Examples:
+        >>> model = ModelFactory.new("cvmodelz.ResNet18", n_classes=5)
+        >>> model.n_classes, model.feature_stage
+        (5, 'pool5')
+    """
+
+    _classes: ClassVar[dict[str, type[Model]]] = _families.NAMED
 
     @classmethod
     def register(cls, model_type: str, model_cls: type[Model]) -> None:
-        if not (isinstance(model_cls, type) and issubclass(model_cls, Model)):
-            raise UserError(f"{model_cls!r} is not a subclass of cvfinetune.models.Model.")
-        if cls._classes.setdefault(model_type, model_cls) is not model_cls:
-            raise UserError(f"There is already a model named {model_type!r}.")
+        """Give one architecture a name, which `--model_type` then takes."""
+        _families.register(model_type, model_cls)
+
+    @classmethod
+    def register_family(cls, name: str, model_cls: type[Model]) -> None:
+        """Add a class whose shape comes from a config.json, through its `from_config`.
+
+        `--model_type` then takes its hub ids and folders. `name` is stored with the weights.
+        """
+        _families.register(name, model_cls, _families.CONFIGURED)
 
     @classmethod
     def get_models(cls, keys: Iterable[str] | None = None) -> list[str]:
@@ -57,9 +63,9 @@ class ModelFactory:
                 "or a hub id, such as facebook/dinov2-small."
             )
         config = fetch_configs(repository)
-        architecture = read_architecture(config, repository, cls._classes)
+        architecture = read_architecture(config, repository)
         preprocessing = Preprocessing(**description_beside(config).get("preprocessing", {}))
-        return published_class(architecture, cls._classes, repository, preprocessing)
+        return published_class(architecture, repository, preprocessing)
 
     @classmethod
     def new(
@@ -74,6 +80,13 @@ class ModelFactory:
         """Build a model: random, from a file, or with "auto" from its pretrained weights.
 
         The head is the weights' own, unless `n_classes` asks for another number of rows.
+
+        Args:
+            model_type: A registered name, a hub id, or a folder with a config.json.
+            pretrained_model: A weights file, a checkpoint, a run's folder, or "auto".
+            n_classes: The rows of the head.
+            input_size: The image side for `model.prepare`, in place of the weights' own.
+            **kwargs: For the model's constructor.
         """
         if n_classes is not None:
             kwargs["n_classes"] = n_classes
@@ -82,37 +95,29 @@ class ModelFactory:
         if pretrained_model is not None:
             from_hub = pretrained_model == "auto"
             weights = download_weights(model) if from_hub else Weights.read(pretrained_model)
-            _fill(model, weights)
+            weights.load_into(model, keep_head=weights.has_head)
             if n_classes not in (None, model.n_classes):
                 model.reinitialize_clf(n_classes or 0)
         if input_size is not None:
             model.preprocessing = dataclasses.replace(model.preprocessing, size=input_size)
         return model
 
-    @classmethod
-    def _from_weights(cls, weights: Weights, model_type: str | None = None) -> Model:
-        """The model that the weights describe. A stored architecture needs no hub and no folder."""
-        architecture = None if model_type else weights.description.get("architecture")
-        name = model_type or weights.description.get("model_type")
-        if not name and "has_head" in weights.description:  # they came with a config.json
-            name = str(Path(weights.source).parent)
-        if not name:
-            raise UserError(f"{weights.source} does not name its model. Give --model_type.")
-        if architecture:
-            model_cls = published_class(architecture, cls._classes, None, Preprocessing())
-        elif name in cls._classes or name != weights.description.get("model_type"):
-            model_cls = cls.get_class(name)
-        else:
-            raise UserError(
-                f"{weights.source} holds a {name}, which is not registered. From Python, call "
-                "ModelFactory.register before cvfinetune.load or cvfinetune.cli.main."
-            )
-        head = {"n_classes": len(weights.description.get("class_names") or range(1000))}
-        model = model_cls(**head)
-        model.model_type = name
-        _fill(model, weights)
-        return model
 
-
-def _fill(model: Model, weights: Weights) -> None:
-    weights.load_into(model, keep_head=weights.description.get("has_head", True))
+def described_model(weights: Weights, model_type: str | None = None) -> Model:
+    """The model that the weights describe. A stored architecture needs no hub and no folder."""
+    architecture = None if model_type else weights.description.get("architecture")
+    name = model_type or weights.description.get("model_type")
+    if not name and "has_head" in weights.description:  # they came with a config.json
+        name = str(Path(weights.source).parent)
+    if not name:
+        raise UserError(f"{weights.source} does not name its model. Give --model_type.")
+    if architecture:
+        model_cls = published_class(architecture, None, Preprocessing())
+    elif name in _families.NAMED or name != weights.description.get("model_type"):
+        model_cls = ModelFactory.get_class(name)
+    else:
+        raise not_registered(name)
+    head = {"n_classes": len(weights.description.get("class_names") or range(1000))}
+    model = model_cls(**head)
+    model.model_type = name
+    return model

@@ -8,6 +8,8 @@ import chainer.links as L
 
 from cvfinetune import kernels
 from cvfinetune.models._base import HEAD_INITIALIZER, Arrays, Model, Stage
+from cvfinetune.models._families import register_by_class_name
+from cvfinetune.models._resnet_layout import blocks_in, with_timm_keys
 from cvfinetune.preprocessing import Preprocessing
 
 _WIDTHS = {"res2": 64, "res3": 128, "res4": 256, "res5": 512}
@@ -95,6 +97,7 @@ class _ResNet(Model):
     block_counts: ClassVar[tuple[int, int, int, int]]
     bottleneck: ClassVar[bool] = True
     strides: ClassVar[tuple[int, int, int, int]] = (1, 2, 2, 2)
+    config_types: ClassVar = {"resnet": {"size": 224, "crop_pct": 0.875}}
 
     def __init__(self, n_classes: int = 1000, pooling: str = "g_avg") -> None:
         super().__init__()
@@ -115,8 +118,8 @@ class _ResNet(Model):
             Stage("conv1", lambda x: kernels.conv_unit(x, self.conv1, self.bn1), ("conv1", "bn1")),
             Stage("pool1", self._max_pool),
             *(Stage(name, self[name], (name,)) for name in _WIDTHS),
-            Stage("pool5", self.global_pool),
-            Stage("fc6", lambda x: kernels.linear(x, self.fc6), ("fc6",)),
+            Stage("pool5", self.global_pool, output="vector"),
+            Stage("fc6", lambda x: kernels.linear(x, self.fc6), ("fc6",), "vector"),
         ]
 
     def _max_pool(self, x: Any) -> Any:
@@ -124,7 +127,14 @@ class _ResNet(Model):
             return kernels.max_pool(x, 3, 2, cover_all=True)
         return kernels.max_pool(x, 3, 2, pad=1)
 
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> dict[str, Any] | None:
+        if config.get("model_type") != "resnet" or not cls.hub_id:
+            return None
+        return {} if blocks_in(config) == (cls.bottleneck, cls.block_counts) else None
+
     def adapt_to(self, arrays: Arrays) -> Arrays:
+        arrays = with_timm_keys(arrays)
         self._become("caffe" if "conv1/b" in arrays else "torch")
         return {_our_path(key, self.bottleneck): array for key, array in arrays.items()}
 
@@ -177,14 +187,20 @@ def _our_path(key: str, bottleneck: bool) -> str:
 
 
 class ResNet18(_ResNet):
+    """ResNet-18, of basic blocks: 512 features."""
+
     block_counts, bottleneck, hub_id = (2, 2, 2, 2), False, "timm/resnet18.a1_in1k"
 
 
 class ResNet34(_ResNet):
+    """ResNet-34, of basic blocks: 512 features."""
+
     block_counts, bottleneck, hub_id = (3, 4, 6, 3), False, "timm/resnet34.a1_in1k"
 
 
 class ResNet35(_ResNet):
+    """A ResNet of 35 layers in Caffe's variant: 2048 features. It has no published weights."""
+
     block_counts = (2, 3, 3, 3)
 
 
@@ -195,6 +211,8 @@ class ResNet35HD(ResNet35):
 
 
 class ResNet50(_ResNet):
+    """ResNet-50: 2048 features. Its stages are conv1, pool1, res2 to res5, pool5 and fc6."""
+
     block_counts, hub_id = (3, 4, 6, 3), "timm/resnet50.a1_in1k"
 
 
@@ -205,11 +223,17 @@ class ResNet50HD(ResNet50):
 
 
 class ResNet101(_ResNet):
+    """ResNet-101: 2048 features."""
+
     block_counts, hub_id = (3, 4, 23, 3), "timm/resnet101.a1_in1k"
 
 
 class ResNet152(_ResNet):
+    """ResNet-152: 2048 features."""
+
     block_counts, hub_id = (3, 8, 36, 3), "timm/resnet152.a1_in1k"
 
 
-RESNETS = (ResNet18, ResNet34, ResNet35, ResNet35HD, ResNet50, ResNet50HD, ResNet101, ResNet152)
+register_by_class_name(
+    ResNet18, ResNet34, ResNet35, ResNet35HD, ResNet50, ResNet50HD, ResNet101, ResNet152
+)

@@ -5,13 +5,6 @@ from typing import Any
 
 from cvfinetune.models._base import Arrays
 
-_NAMES = {
-    ("basic", 2, 2, 2, 2): "resnet18",
-    ("basic", 3, 4, 6, 3): "resnet34",
-    ("bottleneck", 3, 4, 6, 3): "resnet50",
-    ("bottleneck", 3, 4, 23, 3): "resnet101",
-    ("bottleneck", 3, 8, 36, 3): "resnet152",
-}
 # These change the result but no tensor's shape, so loading would not notice.
 _FIXED = {
     "hidden_act": "relu",
@@ -30,15 +23,12 @@ _RENAMES = {
 }
 
 
-def timm_name(config: dict[str, Any]) -> str:
-    """Raises NotImplementedError with the setting that no ResNet of ours has."""
+def blocks_in(config: dict[str, Any]) -> tuple[bool, tuple[int, ...]]:
+    """Whether they are bottlenecks, and how many each stage has."""
     for key, value in _FIXED.items():
         if config.get(key, value) != value:
             raise NotImplementedError(f"{key} {config[key]}")
-    blocks = (config["layer_type"], *config["depths"])
-    if blocks not in _NAMES:
-        raise NotImplementedError(f"depths {config['depths']}")
-    return _NAMES[blocks]
+    return config["layer_type"] == "bottleneck", tuple(config["depths"])
 
 
 def with_timm_keys(arrays: Arrays) -> Arrays:

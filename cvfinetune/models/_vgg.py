@@ -13,6 +13,7 @@ import numpy as np
 
 from cvfinetune import kernels
 from cvfinetune.models._base import HEAD_INITIALIZER, Arrays, Model, Stage
+from cvfinetune.models._families import register_by_class_name
 from cvfinetune.models._resnet import CAFFE_PREPROCESSING
 
 _WIDTHS = (64, 128, 256, 512, 512)
@@ -65,9 +66,9 @@ class _VGG(Model):
             stages.append(Stage(f"pool{group}", _halve))
         return [
             *stages,
-            Stage("fc6", lambda x: _hidden(_to_grid(x), self.fc6), ("fc6",)),
-            Stage("fc7", lambda x: _hidden(x, self.fc7), ("fc7",)),
-            Stage("fc8", lambda x: kernels.linear(x, self.fc8), ("fc8",)),
+            Stage("fc6", lambda x: _hidden(_to_grid(x), self.fc6), ("fc6",), "vector"),
+            Stage("fc7", lambda x: _hidden(x, self.fc7), ("fc7",), "vector"),
+            Stage("fc8", lambda x: kernels.linear(x, self.fc8), ("fc8",), "vector"),
         ]
 
     @classmethod
@@ -101,8 +102,15 @@ def _cell_shares(side: int) -> np.ndarray:
 
 
 class VGG16(_VGG):
+    """VGG-16, for BGR images as Caffe prepared them: 4096 features."""
+
     depths = (2, 2, 3, 3, 3)
 
 
 class VGG19(_VGG):
+    """VGG-19, for BGR images as Caffe prepared them: 4096 features."""
+
     depths = (2, 2, 4, 4, 4)
+
+
+register_by_class_name(VGG16, VGG19)

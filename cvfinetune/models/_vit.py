@@ -1,7 +1,7 @@
 """Vision transformers: ViT and DINOv2."""
 
 import functools
-from typing import Any
+from typing import Any, ClassVar
 
 import chainer
 import chainer.functions as F
@@ -10,12 +10,12 @@ import numpy as np
 
 from cvfinetune import kernels
 from cvfinetune.errors import UserError
-from cvfinetune.kernels._fixed_weights import kept_for
-from cvfinetune.kernels._nodes import needs_gradient
-from cvfinetune.kernels._transformer import resample_grid
-from cvfinetune.kernels._units import _graph_if_needed
+from cvfinetune.kernels import graph_if_needed, kept_for, needs_gradient, resample_grid
 from cvfinetune.models._base import HEAD_INITIALIZER, Arrays, Model, Stage
-from cvfinetune.models._vit_layouts import with_our_paths
+from cvfinetune.models._families import CONFIGURED, register
+from cvfinetune.models._vit_layouts import shape_in, with_our_paths
+
+_PATCH_MEAN_WEIGHT = 0.3  # DINOv2's class token tells more than the mean of its patches
 
 
 class _Uniform(chainer.Initializer):
@@ -50,7 +50,7 @@ class _Embedding(chainer.Chain):
     def forward(self, x: Any) -> Any:
         if min(x.shape[2:]) < self.patch:
             raise UserError(f"--input_size must be at least one patch, {self.patch} px.")
-        with _graph_if_needed([x], self):
+        with graph_if_needed([x], self):
             patches = kernels.conv_unit(x, self.patches, relu=False)
             n, width, rows, columns = patches.shape
             patches = F.reshape(F.transpose(patches, (0, 2, 3, 1)), (n, rows * columns, width))
@@ -87,19 +87,20 @@ def _bicubic(old: int, new: int) -> np.ndarray:
 
 
 class _Block(chainer.Chain):
-    def __init__(self, shape: dict[str, Any]) -> None:
+    def __init__(
+        self, width: int, hidden: int, heads: int, eps: float, bias: bool, gated: bool, scaled: bool
+    ) -> None:
         super().__init__()
-        width, hidden = shape["width"], shape["hidden"]
-        self.heads, self.gated = shape["heads"], shape["gated"]
+        self.heads, self.gated = heads, gated
         linear = functools.partial(L.Linear, initialW=_Uniform())
         with self.init_scope():
-            self.norm1, self.norm2 = (L.LayerNormalization(width, shape["eps"]) for _ in range(2))
-            self.qkv = linear(width, 3 * width, nobias=not shape["qkv_bias"])
+            self.norm1, self.norm2 = (L.LayerNormalization(width, eps) for _ in range(2))
+            self.qkv = linear(width, 3 * width, nobias=not bias)
             self.out = linear(width, width)
             self.up = linear(width, 2 * hidden if self.gated else hidden)
             self.down = linear(hidden, width)
             self.scale1, self.scale2 = (
-                _Learned("gamma", 1, width) if shape["layer_scale"] else None for _ in range(2)
+                _Learned("gamma", 1, width) if scaled else None for _ in range(2)
             )
 
     def forward(self, x: Any) -> Any:
@@ -116,6 +117,12 @@ class VisionTransformer(Model):
         grid: The patches along a side for which positions are learned.
         pool_patches: Whether the head reads the patch tokens' mean beside the class token.
     """
+
+    num_prefix_tokens = 1
+    config_types: ClassVar = {
+        "vit": {"resample": 2, "image_mean": [0.5] * 3, "image_std": [0.5] * 3},
+        "dinov2": {"size": 256, "crop_size": 224, "do_center_crop": True},
+    }
 
     def __init__(
         self,
@@ -134,32 +141,38 @@ class VisionTransformer(Model):
         pool_patches: bool = False,
     ) -> None:
         super().__init__()
-        self.shape: dict[str, Any] = {"width": width, "depth": depth, "heads": heads}
-        self.shape |= {"hidden": hidden, "patch": patch, "grid": grid, "eps": eps, "gated": gated}
-        self.shape |= {"qkv_bias": qkv_bias, "layer_scale": layer_scale}
-        self.shape |= {"pool_patches": pool_patches}
+        self.size_multiple, self._pools_patches = patch, pool_patches
+        if pool_patches:
+            self.feature_weights = np.repeat([1, _PATCH_MEAN_WEIGHT], width)
         # Two digits, since a keyword is a part of a path, and block1 would also mean block10.
         self.block_names = [f"block{n + 1:02}" for n in range(depth)]
         with self.init_scope():
             self.embed = _Embedding(width, patch, grid)
             for name in self.block_names:
-                setattr(self, name, _Block(self.shape))
+                setattr(self, name, _Block(width, hidden, heads, eps, qkv_bias, gated, layer_scale))
             self.norm = L.LayerNormalization(width, eps)
             self.fc = L.Linear(width * (1 + pool_patches), n_classes, initialW=HEAD_INITIALIZER)
 
     def stages(self) -> list[Stage]:
         return [
-            *(Stage(name, self[name], (name,)) for name in ("embed", *self.block_names)),
-            Stage("norm", lambda x: kernels.layer_norm(x, self.norm), ("norm",)),
-            Stage("pool", self._pool),
-            Stage("fc", lambda x: kernels.linear(x, self.fc), ("fc",)),
+            *(Stage(name, self[name], (name,), "tokens") for name in ("embed", *self.block_names)),
+            Stage("norm", lambda x: kernels.layer_norm(x, self.norm), ("norm",), "tokens"),
+            Stage("pool", self._pool, output="vector"),
+            Stage("fc", lambda x: kernels.linear(x, self.fc), ("fc",), "vector"),
         ]
 
     def _pool(self, tokens: Any) -> Any:
-        with _graph_if_needed([tokens]):
+        with graph_if_needed([tokens]):
             token, patches = F.split_axis(tokens, [1], axis=1)
             token = F.squeeze(token, 1)
-            return F.concat([token, F.mean(patches, 1)]) if self.shape["pool_patches"] else token
+            return F.concat([token, F.mean(patches, 1)]) if self._pools_patches else token
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> dict[str, Any] | None:
+        return shape_in(config)
 
     def adapt_to(self, arrays: Arrays) -> Arrays:
         return with_our_paths(arrays)
+
+
+register("transformer", VisionTransformer, CONFIGURED)

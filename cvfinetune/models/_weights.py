@@ -14,8 +14,8 @@ from cvfinetune._storage import Archive, RunFolder, read_checkpoint, restore, sh
 from cvfinetune.errors import UserError, first_few
 from cvfinetune.models._base import Arrays, Model, models_in
 from cvfinetune.models._config import description_beside
-from cvfinetune.models._slim import from_slim, is_slim
 from cvfinetune.preprocessing import Preprocessing
+from cvfinetune.runs import Run
 
 _logger = logging.getLogger(__name__)
 _MODEL = "model/"
@@ -40,10 +40,10 @@ class Weights:
             return path
         path = Path(path).expanduser()
         if path.is_dir():
-            run = RunFolder(path)
-            if run.all_checkpoints() or not run.final.exists():
+            run = Run(path)
+            if run.weights in RunFolder(path).all_checkpoints():  # the newest may be damaged
                 return cls.of_archive(path, read_checkpoint(path))
-            path = run.final
+            path = run.weights
         if path.suffix.lower() in (".h5", ".hdf5", ".keras"):
             raise UserError(
                 f"{path}: Keras .h5 weights are not supported. Give an npz or safetensors file; "
@@ -64,8 +64,6 @@ class Weights:
             for key, array in archive.arrays.items()
             if key.startswith(prefix)
         }
-        if is_slim(arrays):
-            arrays = from_slim(arrays, source)
         is_imagenet = any(np.size(arrays.get(key, ())) == 1000 for key in ("fc6/b", "fc8/b"))
         description = archive.meta.get("model") or {}
         return cls(
@@ -85,6 +83,16 @@ class Weights:
             f"{self.source} has no keys that begin with {prefix}/ (--load_path). It has "
             f"{first_few(self.model_arrays, 3)}."
         )
+
+    @classmethod
+    def of_model(cls, model: Model) -> Self:
+        """A copy of the model as it is now."""
+        arrays = {_MODEL + key: array for key, array in state_of(model).items()}
+        return cls(model.model_type, arrays, model.description())
+
+    @property
+    def has_head(self) -> bool:
+        return self.description.get("has_head", True)
 
     @property
     def model_arrays(self) -> dict[str, np.ndarray]:

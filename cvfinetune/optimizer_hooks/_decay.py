@@ -47,7 +47,7 @@ class GroupedWeightDecay:
         for param in optimizer.target.params():
             if is_trained(param) and (rate := self.rate_of(param)):
                 hooks = param.update_rule._hookable._pre_update_hooks
-                hooks.setdefault(id(self), _PendingDecay(self.l1)).due = rate, scaled_by
+                hooks.setdefault(id(self), PendingDecay(self.l1)).due = rate, scaled_by
 
     def _is_decoupled(self, optimizer: chainer.Optimizer) -> bool:
         if getattr(optimizer.hyperparam, "weight_decay_rate", 0):
@@ -60,7 +60,7 @@ class GroupedWeightDecay:
         return self.decoupled
 
 
-class _PendingDecay:
+class PendingDecay:
     """A hook of one update rule. It runs after all the optimizer's hooks and after unscaling, so
     the gradient is clipped and the rate is final, whatever the order of those hooks.
     """

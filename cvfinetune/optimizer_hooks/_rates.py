@@ -11,8 +11,7 @@ from dataclasses import dataclass
 import chainer
 
 from cvfinetune.errors import UserError
-from cvfinetune.models._base import models_in
-from cvfinetune.models._keywords import first_matches
+from cvfinetune.models import first_matches, models_in
 from cvfinetune.optimizer_hooks._optimizer import base_rate, checked_amount, hooks_of, rate_name
 
 

@@ -18,19 +18,17 @@ import numpy as np
 from chainer import optimizers
 
 from cvfinetune import optimizer_hooks as hooks
-from cvfinetune.kernels._deferred import Check
-from cvfinetune.kernels.cuda._readback import Readback
-from cvfinetune.kernels.cuda._update import (
+from cvfinetune.kernels import Check
+from cvfinetune.kernels.cuda import (
     Decision,
     FlatTensors,
     Progress,
+    Readback,
     Settings,
     TensorSettings,
     upload,
 )
-from cvfinetune.optimizer_hooks._decay import _PendingDecay
-from cvfinetune.optimizer_hooks._ema import float_tensors
-from cvfinetune.optimizer_hooks._optimizer import is_trained, named_hooks
+from cvfinetune.optimizer_hooks import PendingDecay, float_tensors, is_trained, named_hooks
 from cvfinetune.optimizers._divergence import diverged
 from cvfinetune.optimizers._scaling import LARGEST_SCALE, LossScale
 
@@ -86,7 +84,7 @@ def _is_plain(array: Any) -> bool:
 def _is_stock(rule: chainer.UpdateRule, optimizer: chainer.Optimizer) -> bool:
     own = *rule._hookable._pre_update_hooks.values(), *rule._hookable._post_update_hooks.values()
     return (
-        all(type(hook) is _PendingDecay for hook in own)
+        all(type(hook) is PendingDecay for hook in own)
         and rule.hyperparam.parent is optimizer.hyperparam
         and not _VARIANTS & vars(rule.hyperparam).keys()
     )

@@ -7,8 +7,7 @@ import chainer
 import cupy
 
 from cvfinetune._ranks import world
-from cvfinetune.kernels._backends import takes_fast_path
-from cvfinetune.kernels._deferred import Check, deferring_checks
+from cvfinetune.kernels import Check, deferring_checks, takes_fast_path
 from cvfinetune.optimizers._fused import FusedUpdate
 from cvfinetune.optimizers._metrics import Means
 from cvfinetune.optimizers._passes import LOSS, Passes, exchange

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from cvfinetune.models._loss import as_probabilities
+from cvfinetune.models import as_probabilities
 
 
 @dataclass(frozen=True)

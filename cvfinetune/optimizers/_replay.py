@@ -9,10 +9,8 @@ import chainer
 import cupy
 import numpy as np
 
-from cvfinetune.kernels._deferred import Check
-from cvfinetune.kernels._precision import AtomicSums, arithmetic
-from cvfinetune.kernels._statistics import thawed_class
-from cvfinetune.kernels.cuda._graph import Graph, has_room_for_graph
+from cvfinetune.kernels import AtomicSums, Check, arithmetic, thawed_class
+from cvfinetune.kernels.cuda import Graph, has_room_for_graph
 from cvfinetune.models import Classifier
 from cvfinetune.optimizers._fused import same_objects
 

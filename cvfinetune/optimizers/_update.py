@@ -10,9 +10,8 @@ import numpy as np
 from cvfinetune._ranks import world
 from cvfinetune._seeding import Stream, generator, seed_globals
 from cvfinetune.errors import UserError
-from cvfinetune.kernels._backends import takes_fast_path
-from cvfinetune.kernels._deferred import deferring_checks
-from cvfinetune.optimizer_hooks._optimizer import is_trained
+from cvfinetune.kernels import deferring_checks, takes_fast_path
+from cvfinetune.optimizer_hooks import is_trained
 from cvfinetune.optimizers._divergence import diverged
 from cvfinetune.optimizers._mixing import Mixing
 from cvfinetune.optimizers._passes import LOSS, Passes, count_images, exchange

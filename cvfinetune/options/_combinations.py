@@ -27,6 +27,10 @@ def check_combinations(options: Any) -> None:
         for name in options.changed(*names):
             raise UserError(f"--{name} has no effect {reason}.")
 
+    if options.dataset is None:
+        if str(options.data).lower().endswith((".yml", ".yaml")):
+            raise UserError(f"Name one of its DATASETS after {options.data}.")
+        refuse_unused("without a data.yml and a data set in it", "parts", "pretrained_on")
     sources = options.changed("load", "weights", "load_parts", "from_scratch", "pretrained_on")
     if len(sources) > 1 and sources[1:] != ["pretrained_on"]:
         raise UserError(f"--{sources[0]} and --{sources[1]} both say where to start. Give one.")

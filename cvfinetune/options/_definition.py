@@ -5,10 +5,10 @@
 import dataclasses
 from typing import Any, Self
 
-from cvfinetune.errors import UserError
 from cvfinetune.options import _values as v
+from cvfinetune.options._checked import Checked, flags_of
 from cvfinetune.options._combinations import check_combinations
-from cvfinetune.options._flag import Effect, Flag, Group
+from cvfinetune.options._flag import GIVEN_DEFAULTS, Effect, Group
 from cvfinetune.options._own import without_own
 
 _data = Group("data")
@@ -32,17 +32,32 @@ _LEVELS = v.OneOf(("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"))
 
 # fmt: off
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Options:
-    """A run's options, checked. Each field is the flag of the same name."""
+class Options(Checked):
+    """A run's options, checked. Each keyword and attribute is the flag of `train` of that name.
 
-    # Resuming compares what data.yml leads to, so that a run and its data may move.
-    data: str = _data(None, v.path, "the data.yml", positional=True, effect=Effect.NONE)
-    dataset: str = _data(None, v.text, "a key of its DATASETS", positional=True, effect=Effect.NONE)
+    Examples:
+        >>> options = Options(data="photos", model_type="cvmodelz.ResNet18", epochs=30)
+        >>> options.batch_size, options.given("batch_size"), options.given("epochs")
+        (32, False, True)
+    """
+
+    # Resuming compares the photos that these lead to, so that a run and its data may move.
+    data: str | None = _data(
+        None, v.path, "class folders, train/ and val/, or a CSV of path and label; or a data.yml",
+        positional=True, effect=Effect.NONE)
+    dataset: str | None = _data(
+        None, v.text, "after a data.yml: one of its DATASETS", positional=True, effect=Effect.NONE)
     parts: str = _data("GLOBAL", v.text, "a key of its PART_TYPES", positional=True)
+    path_column: str | None = _data(
+        None, v.text, "in a CSV: the header or number of the paths' column", effect=Effect.NONE)
+    label_column: str | None = _data(None, v.text, "the same for the labels", effect=Effect.NONE)
+    group: str | None = _data(
+        None, v.text, "in a CSV: equal values stay on one side of the split", metavar="COLUMN",
+        effect=Effect.NONE)
     label_shift: int = _data(1, v.COUNT, "extra rows of the head, for a script's own Dataset")
     skip_bad_images: bool = _data.switch("leave out unreadable images", effect=Effect.NONE)
 
-    model_type: str = _model(None, v.text, "such as cvmodelz.ResNet50", short="-mt")
+    model_type: str = _model(None, v.text, "such as cvmodelz.ResNet50", short="-mt", required=True)
     input_size: int | str = _model(
         "infer", v.size, "image side: a number, infer (the weights' own) or infer_big (448)")
     part_input_size: int | str = _model("infer", v.size, "the same for part crops")
@@ -152,7 +167,8 @@ class Options:
     center_crop_on_val: bool = _evaluation.switch("crop the centre, also for weights that squash")
     val_fraction: float | None = _evaluation(
         None, v.Number(most=1, strict=True),
-        "validate on this share of the training images, and score the test images once")
+        "validate on this share of the training images, and score the test images once; "
+        "0.15 where no photos validate")
     only_eval: bool = _evaluation.switch("validate and stop", effect=Effect.NONE)
     init_eval: bool = _evaluation.switch("validate before training too", effect=Effect.NONE)
     eval_every: int = _evaluation(1, v.POSITIVE_COUNT, "epochs between validations", metavar="N")
@@ -186,57 +202,39 @@ class Options:
     no_sacred: bool = _tracking.switch("the default, for scripts that say so")
 
     def __post_init__(self) -> None:
-        for name, flag in FLAGS.items():
-            value, label = getattr(self, name), name if flag.positional else f"--{name}"
-            if value is None and name in REQUIRED:
-                raise UserError(f"{label} is required.")
-            if value is None:
-                value = default_of(name)
-            try:
-                if value is not None and not (isinstance(value, str) and value == flag.bare):
-                    value = flag.value_of(value)
-            except ValueError as error:
-                raise UserError(f"{label}: {error}") from None
-            object.__setattr__(self, name, value)
+        super().__post_init__()
         check_combinations(self)
 
     @classmethod
     def of(cls, opts: Any) -> Self:
         """The options in a parser's result. What it lacks has its default."""
-        return cls(**{k: value for k, value in without_own(vars(opts)).items() if k in FLAGS})
-
-    def changed(self, *names: str) -> list[str]:
-        """Those of the named options that are not at their default."""
-        return [name for name in names if getattr(self, name) != default_of(name)]
+        values = without_own(vars(opts))
+        ours = {name: value for name, value in values.items() if name in FLAGS}
+        return cls(**ours, given_defaults=values.get(GIVEN_DEFAULTS, []))
 
     @property
     def total_epochs(self) -> int:
+        """The run's length, which under `cosine_schedule` is more than `epochs`."""
         if self.cosine_schedule <= 0:
             return self.epochs
         return self.epochs * (2**self.cosine_schedule - 1) + (self.warm_up or 0)
 
     @property
     def keyword_factors(self) -> dict[str, float]:
+        """`finetune_keywords`, as the factor of each keyword."""
         pairs = map(_FACTOR.split, self.finetune_keywords)
         return {k: self.finetune_factor if factor is None else factor for k, factor in pairs}
 
     @property
     def unfreeze_epochs(self) -> dict[str, int]:
+        """`unfreeze`, as the epoch of each keyword."""
         return dict(map(_EPOCH.split, self.unfreeze))
 
     @property
     def part_paths(self) -> dict[str, str]:
+        """`load_parts`, as the path of each keyword."""
         return dict(map(_PART.split, self.load_parts))
 
 
 # fmt: on
-_FIELDS = {field.name: field for field in dataclasses.fields(Options)}
-FLAGS: dict[str, Flag] = {name: field.metadata["flag"] for name, field in _FIELDS.items()}
-REQUIRED = ("data", "dataset", "model_type")
-
-
-def default_of(name: str) -> Any:
-    field = _FIELDS[name]
-    return (
-        field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
-    )
+FLAGS = flags_of(Options)

@@ -14,15 +14,19 @@ from cvfinetune.errors import nearest
 Reader = Callable[[Any], Any]
 
 
-class InferredSize(int):
+class Implied:
+    """A value that the user did not give. It stays one in a script's namespace, until replaced."""
+
+
+class InferredSize(Implied, int):
     """What `infer` stands for until the weights, which may know better, have been read."""
 
 
-class DefaultJobs(int):
+class DefaultJobs(Implied, int):
     """The worker count of a user who gave none. On a GPU it may give way to another."""
 
 
-class DefaultOutput(str):
+class DefaultOutput(Implied, str):
     """An output folder that the user did not name, and that may give way to another."""
 
 
@@ -93,7 +97,7 @@ class Pair:
 def text(value: Any) -> str:
     if isinstance(value, bool | list | tuple | dict):
         raise ValueError(f"expected text, not {value!r}")
-    return value if isinstance(value, str) else str(value)
+    return os.fspath(value) if isinstance(value, str | os.PathLike) else str(value)
 
 
 def path(value: Any) -> str:

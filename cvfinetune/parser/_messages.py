@@ -8,7 +8,6 @@ from tqdm import tqdm
 
 from cvfinetune._ranks import launched_rank
 from cvfinetune.errors import UserError
-from cvfinetune.options import Options
 
 _CHATTY_LIBRARIES = ("httpx", "httpcore", "matplotlib", "PIL", "filelock", "urllib3")
 _installed: list[logging.Handler] = []
@@ -22,8 +21,8 @@ class _Console(logging.Handler):
         tqdm.write(level + self.format(record), file=sys.stderr)
 
 
-def configure_messages(options: Options) -> None:
-    UserError.show_traceback = options.debug
+def configure_messages(debug: bool, level: str = "INFO", logfile: str = "") -> None:
+    UserError.show_traceback = debug
     root = logging.getLogger()
     while _installed:
         root.removeHandler(handler := _installed.pop())
@@ -31,12 +30,12 @@ def configure_messages(options: Options) -> None:
     if launched_rank() != 0:
         root.setLevel(logging.ERROR)
         return
-    root.setLevel(logging.DEBUG if options.debug else options.loglevel)
+    root.setLevel(logging.DEBUG if debug else level)
     for name in _CHATTY_LIBRARIES:
         logging.getLogger(name).setLevel(logging.WARNING)
     _installed.append(_Console())
-    if options.logfile:
-        _installed.append(_file_handler(Path(options.logfile).expanduser()))
+    if logfile:
+        _installed.append(_file_handler(Path(logfile).expanduser()))
     for handler in _installed:
         root.addHandler(handler)
 

@@ -9,10 +9,7 @@ from cvargparse import Arg, ArgFactory, BaseParser
 
 from cvfinetune._text import read_yaml
 from cvfinetune.errors import UserError, nearest
-from cvfinetune.options._definition import FLAGS, REQUIRED, Options, default_of
-from cvfinetune.options._flag import Flag
-from cvfinetune.options._own import OWN_FLAGS, own_flags
-from cvfinetune.options._values import InferredSize, OneOf
+from cvfinetune.options import FLAGS, GIVEN_DEFAULTS, OWN_FLAGS, InferredSize, Options, own_flags
 from cvfinetune.parser import _yielding
 from cvfinetune.parser._messages import configure_messages
 
@@ -22,25 +19,22 @@ def default_factory(extra_list: Iterable[Arg] = ()) -> ArgFactory:
     return ArgFactory(list(extra_list))
 
 
-class FineTuneParser(BaseParser):
-    """A cvargparse parser with a flag for each option, and `--config`.
+class TrainParser(BaseParser):
+    """A flag for each option, and `--config`."""
 
-    A script may define any flag that cvfinetune 0.12 lacked, here or in a parser that has this one
-    as a parent. Its definition replaces ours, and the option stays at its default.
-    """
-
-    def __init__(self, arglist: Any = (), *args: Any, nologging: bool = False, **kwargs: Any):
-        kwargs.setdefault("usage", "%(prog)s data.yml DATASET PARTS -mt MODEL [options]")
+    def __init__(self, *args: Any, nologging: bool = False, **kwargs: Any):
+        kwargs.setdefault(
+            "usage", "%(prog)s {PHOTOS | data.yml DATASET [PARTS]} -mt MODEL [options]"
+        )
         super().__init__([], *args, nologging=True, **kwargs)
         self._configures_messages = not nologging
         self.add_argument("--config", metavar="FILE", help="YAML with any options; flags win")
         for name, flag in FLAGS.items():
             if not (nologging and name in ("logfile", "loglevel")):
-                self.add_args([_argument(name, flag)], group_name=flag.group)
+                self.add_args([flag.argument(name)], group_name=flag.group)
         for action in self._actions:
-            if action.dest in {"config", *FLAGS} - _yielding.OLD_FLAGS:
-                _yielding.mark(action)
-        self.add_args(arglist)
+            # Not nargs="?", with which argparse would miss one that comes after a flag.
+            action.required &= action.dest not in ("dataset", "parts")
 
     @property
     def _our_flags(self) -> set[str]:
@@ -71,18 +65,20 @@ class FineTuneParser(BaseParser):
         return parsed, rest
 
     def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """Parse and check the flags, and send log messages to the terminal."""
         parsed = super().parse_args(args, namespace)
         options = Options.of(parsed)
         ours = self._our_flags & vars(parsed).keys() & FLAGS.keys()
         vars(parsed).update({name: getattr(options, name) for name in ours})
         if self._configures_messages:
-            configure_messages(options)
+            configure_messages(options.debug, options.loglevel, options.logfile)
         for name in ("input_size", "part_input_size"):
             if isinstance(size := getattr(options, name), str):
                 setattr(parsed, name, _inferred_size(options.model_type, size))
         return parsed
 
     def error(self, message: str) -> NoReturn:
+        """Exit as argparse does, and offer the nearest flag for an unknown one."""
         prefix = "unrecognized arguments: "
         if message.startswith(f"{prefix}--"):
             flag = message.removeprefix(prefix).split()[0]
@@ -94,7 +90,7 @@ class FineTuneParser(BaseParser):
         if not isinstance(config, dict):
             raise UserError(f"{path} must map option names to values, such as `epochs: 5`.")
         actions = {a.dest: a for a in self._actions if a.dest not in ("help", "config")}
-        values = {}
+        values = {GIVEN_DEFAULTS: given} if (given := config.pop(GIVEN_DEFAULTS, None)) else {}
         config.pop(OWN_FLAGS, None)  # from args.yml; this parser knows its own
         for name, value in config.items():
             if name not in actions:
@@ -111,30 +107,40 @@ class FineTuneParser(BaseParser):
         return values
 
 
-def _argument(name: str, flag: Flag) -> Arg:
-    default = default_of(name)
-    shown = " ".join(map(str, default)) if isinstance(default, list) else default
-    has_default = not (flag.is_switch or shown in (None, ""))
-    details = {"default": default, "help": flag.help + f" (default: {shown})" * has_default}
-    if flag.positional:
-        return Arg(name, **details)
-    names = [f"--{name}", *filter(None, [flag.short])]
-    if flag.is_switch:
-        return Arg(*names, action="store_true", **details)
+class FineTuneParser(TrainParser):
+    """A cvargparse parser with all the flags of `cvfinetune train`, for a script.
 
-    def read(text: str) -> Any:
-        try:
-            return text if text == flag.bare else flag.read(text)
-        except ValueError as error:
-            raise argparse.ArgumentTypeError(str(error)) from None
+    A script may define any flag that cvfinetune 0.12 lacked, here or in a parser that has this one
+    as a parent. Its definition replaces ours, and the option stays at its default.
 
-    if flag.bare is not None:
-        details |= {"nargs": "?", "const": flag.bare}
-    elif flag.many:
-        details["nargs"] = flag.many
-    choices = "{" + ",".join(flag.read.choices) + "}" if isinstance(flag.read, OneOf) else None
-    metavar = flag.metavar or choices or name.split("_")[-1].upper()
-    return Arg(*names, type=read, metavar=metavar, required=name in REQUIRED, **details)
+    Args:
+        arglist: The script's own flags, as cvargparse's `Arg`s.
+        nologging: Leave out --logfile and --loglevel, and set up no logging.
+        model_modules: Taken for scripts of 0.12. `--model_type` takes every model anyway.
+        **kwargs: For `argparse.ArgumentParser`.
+
+    Examples:
+        >>> parser = FineTuneParser(nologging=True)
+        >>> parser.parse_args(["photos", "-mt", "cvmodelz.ResNet18", "-e", "5"]).epochs
+        5
+    """
+
+    def __init__(
+        self,
+        arglist: Any = (),
+        *args: Any,
+        nologging: bool = False,
+        model_modules: Iterable[str] = (),
+        **kwargs: Any,
+    ):
+        super().__init__(*args, nologging=nologging, **kwargs)
+        _yielding.let_yield(a for a in self._actions if a.dest in ("config", *FLAGS))
+        self.add_args(arglist)
+
+    def add_choices(self, dest: str, *choices: str) -> None:
+        """Let a flag take further values. `--model_type` takes any name already."""
+        if dest != "model_type":
+            super().add_choices(dest, *choices)
 
 
 def _inferred_size(model_type: str, size: str) -> int:

@@ -6,9 +6,10 @@ argparse itself. It changes nothing for a parser that has no marked action.
 
 import argparse
 import copy
+from collections.abc import Iterable
 from typing import Any
 
-from cvfinetune.options._own import OWN_FLAGS, own_flags
+from cvfinetune.options import OWN_FLAGS, own_flags
 
 # fmt: off
 OLD_FLAGS = frozenset({
@@ -26,8 +27,12 @@ _add_action = argparse._ActionsContainer._add_action
 _call_subparser = argparse._SubParsersAction.__call__
 
 
-def mark(action: argparse.Action) -> None:
-    setattr(action, _MARK, True)
+def let_yield(actions: Iterable[argparse.Action]) -> None:
+    """Mark those that 0.12 lacked. Only from here on is argparse wrapped."""
+    for action in actions:
+        setattr(action, _MARK, action.dest not in OLD_FLAGS)
+    argparse._ActionsContainer._add_action = _add_or_yield  # type: ignore[method-assign, assignment]
+    argparse._SubParsersAction.__call__ = _run_subcommand  # type: ignore[method-assign, assignment]
 
 
 def is_marked(action: argparse.Action) -> bool:
@@ -70,7 +75,3 @@ def _run_subcommand(commands: Any, parser: Any, *args: Any, **kwargs: Any) -> No
             if not is_marked(action):
                 _make_room(subparser, action)
     _call_subparser(commands, parser, *args, **kwargs)
-
-
-argparse._ActionsContainer._add_action = _add_or_yield  # type: ignore[method-assign, assignment]
-argparse._SubParsersAction.__call__ = _run_subcommand  # type: ignore[method-assign, assignment]

@@ -5,19 +5,18 @@ from pathlib import Path
 from typing import Any
 
 from cvfinetune._storage import RunFolder
-from cvfinetune._text import read_yaml
 from cvfinetune.errors import UserError, first_few
-from cvfinetune.models._weights import Weights
-from cvfinetune.options._definition import FLAGS
-from cvfinetune.options._own import OWN_FLAGS, own_flags
+from cvfinetune.models import Weights
+from cvfinetune.options import FLAGS, GIVEN_DEFAULTS, OWN_FLAGS, own_flags
 from cvfinetune.parser._yielding import OLD_FLAGS
+from cvfinetune.runs import Run
 
 __all__ = ["populate_args"]
 
 # Where that run started from and where its messages went have no bearing on this one.
 _NOT_RESTORED = {
     *("load", "load_path", "load_parts", "weights", "from_scratch", "headless"),
-    *("logfile", "loglevel", "debug", OWN_FLAGS),
+    *("logfile", "loglevel", "debug", OWN_FLAGS, GIVEN_DEFAULTS),
 }
 _HEAD_BIASES = ("fc/b", "fc8/b", "fc6/b", "wrapped/output/fc/b", "wrapped/output/fc2/b")
 
@@ -35,13 +34,12 @@ def populate_args(
     if not args.load:
         raise UserError("--load is required: it names the trained weights.")
     weights = Weights.read(args.load).below(getattr(args, "load_path", ""))
-    folder = RunFolder.around(Path(args.load)).meta
-    saved = read_yaml(folder / "args.yml")
-    if not isinstance(saved, dict):
-        raise UserError(f"{folder / 'args.yml'} must map option names to values.")
-
+    folder = RunFolder.around(Path(args.load))
+    if not folder.arguments.is_file():
+        raise UserError(f"There is no {folder.arguments}, which has the options of {args.load}.")
+    saved = Run(folder.path).options
     own = own_flags(saved)
-    if not (folder / "versions.yml").exists():  # a run of 0.12, which had none of the newer flags
+    if not folder.versions.exists():  # a run of 0.12, which had none of the newer flags
         own = saved.keys() & FLAGS.keys() - OLD_FLAGS
     for name in saved.keys() - _NOT_RESTORED - set(ignore or ()):
         if name in own:

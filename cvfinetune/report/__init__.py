@@ -1,5 +1,6 @@
 """Pages and tables from plain results."""
 
 from cvfinetune.report._page import write_report
+from cvfinetune.report._tables import write_scores
 
 __all__ = ["write_report"]

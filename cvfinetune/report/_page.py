@@ -13,16 +13,20 @@ import jinja2
 from cvfinetune._storage import replacing
 from cvfinetune.data import read_image
 from cvfinetune.errors import UserError
-from cvfinetune.inference import Evaluation
-from cvfinetune.inference._evaluation import NO_CLASS, percent
-from cvfinetune.training.extensions._plots import Curves, draw
+from cvfinetune.inference import NO_CLASS, Evaluation, percent
+from cvfinetune.training.extensions import Curves, draw
 
 _PAIRS, _MISTAKES, _THUMBNAIL_SIDE = 20, 48, 240
 _THRESHOLDS = (0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
 
 
 def write_report(evaluation: Evaluation, path: str | os.PathLike[str]) -> None:
-    """Write the scores, the run's curves, the confusion matrix and the worst mistakes as HTML."""
+    """Write the scores, the run's curves, the confusion matrix and the worst mistakes as HTML.
+
+    Args:
+        evaluation: What `Predictor.evaluate` returned.
+        path: The file to write. It needs no other, and no network.
+    """
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
@@ -35,8 +39,8 @@ def write_report(evaluation: Evaluation, path: str | os.PathLike[str]) -> None:
     mistakes = [outcome for outcome in evaluation.outcomes if outcome.label != outcome.predicted]
     page = environment.get_template("report.html").render(
         evaluation=evaluation,
-        headline=evaluation._headline(),
-        notes=evaluation._notes(),
+        headline=evaluation.headline(),
+        notes=evaluation.notes(),
         per_class=evaluation.per_class,
         curves=_curves(evaluation.log),
         coverage=_coverage(evaluation),

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from cvfinetune._storage import write_text
-from cvfinetune.data._table import csv_rows
+from cvfinetune.data import csv_rows
 from cvfinetune.inference import Evaluation
 
 

@@ -13,9 +13,8 @@ from cvfinetune import kernels
 from cvfinetune._ranks import world
 from cvfinetune._storage import Archive, read_checkpoint, restore, state_of
 from cvfinetune.errors import UserError, first_few
-from cvfinetune.models._weights import describe
-from cvfinetune.optimizer_hooks import EMA
-from cvfinetune.optimizer_hooks._optimizer import named_hooks
+from cvfinetune.models import describe
+from cvfinetune.optimizer_hooks import EMA, named_hooks
 
 _LOSS_SCALE_STATE = ("_loss_scale", "_loss_scaling_isnan_ever")
 

@@ -7,19 +7,21 @@ from tqdm import tqdm
 from cvfinetune import kernels
 from cvfinetune._ranks import world
 from cvfinetune._seeding import globals_restored
-from cvfinetune.kernels._deferred import deferring_checks
-from cvfinetune.optimizers._metrics import Means, observed
+from cvfinetune.kernels import deferring_checks
+from cvfinetune.optimizers import Means, observed
 
 
 class Evaluator(chainer.training.extensions.Evaluator):
     """Chainer's evaluator, but a short last batch counts for no more than its images.
 
-    If its loader deals batches among ranks, the result covers them all.
+    If its loader deals batches among ranks, the result covers them all. It takes the
+    arguments of Chainer's, and reports under `val/`.
     """
 
     default_name = "val"
 
     def evaluate(self) -> dict[str, float]:
+        """The mean over all images of each metric that the target reports."""
         iterator = self.get_iterator("main")
         function = self.eval_func or self.get_target("main")
         if self.eval_hook:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
-from cvfinetune.training.extensions._trackers import connect_to_mongodb, mongodb_credentials
+from cvfinetune.training.extensions import connect_to_mongodb, mongodb_credentials
 
 __all__ = ["Experiment", "SacredPlotter"]
 
@@ -14,10 +14,14 @@ _logger = logging.getLogger(__name__)
 
 
 class Experiment:
+    """What is left of 0.12's class: `get_creds()` reads MongoDB's login from the environment."""
+
     get_creds = staticmethod(mongodb_credentials)
 
 
 class SacredPlotter:
+    """Reads the runs in the MongoDB that `creds`, from `Experiment.get_creds()`, open."""
+
     def __init__(
         self, creds: Mapping[str, str | None], host: str | None = None, port: int | None = None
     ) -> None:

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cvfinetune.data._photos import find_images, read_splits
+from cvfinetune.data import Role, find_images, read_photos
 from cvfinetune.data._table import as_text_cell
 from cvfinetune.errors import UserError
 
@@ -25,8 +25,9 @@ def folder(tmp_path):
 def read(folder, content, *columns):
     content = content if isinstance(content, bytes) else content.encode()
     (folder / "t.csv").write_bytes(content)
-    (split,) = read_splits(folder / "t.csv", *columns)
-    return [(photo.path.relative_to(folder).as_posix(), photo.label) for photo in split.photos]
+    named = dict(zip(("path_column", "label_column"), columns, strict=False))
+    photos = read_photos(folder / "t.csv", **named).photos(Role.TRAIN)
+    return [(photo.path.relative_to(folder).as_posix(), photo.label) for photo in photos]
 
 
 def table(header="path,label\n", row='{},"{}"\n'):
@@ -73,8 +74,8 @@ def test_same_result_as_a_clean_table(folder, case):
 def test_paths_start_at_the_tables_folder_unless_absolute(folder, monkeypatch):
     monkeypatch.chdir(folder / "img")
     (folder / "t.csv").write_text(f"img/a.jpg,x\n{folder / 'img' / 'b c.JPG'},y\n")
-    (split,) = read_splits("../t.csv")
-    assert [photo.path.is_file() for photo in split.photos] == [True, True]
+    photos = read_photos("../t.csv").photos(Role.TRAIN)
+    assert [photo.path.is_file() for photo in photos] == [True, True]
 
 
 REFUSED = {
@@ -131,7 +132,7 @@ def test_any_label_that_we_write_is_read_back(tmp_path_factory, labels, delimite
         rows = [(f"{n}.jpg", as_text_cell(label)) for n, label in enumerate(labels)]
         csv.writer(file, delimiter=delimiter).writerows([("path", "label"), *rows])
     assert not any(cell.startswith(tuple("=+-@")) for _, cell in rows)
-    assert [photo.label for photo in read_splits(path)[0].photos] == labels
+    assert [photo.label for photo in read_photos(path).photos(Role.TRAIN)] == labels
 
 
 def touch(root, *names):
@@ -149,16 +150,17 @@ def test_images_are_found_at_any_depth_as_reached_from_the_argument(tmp_path, mo
 
 def test_a_class_called_train_is_no_split(tmp_path):
     touch(tmp_path, "train/steam/1.jpg", "bus/1.jpg")
-    (split,) = read_splits(tmp_path)
-    assert split.class_names == ["bus", "train"]
+    photos = read_photos(tmp_path)
+    assert (photos.class_names, len(photos.split_names)) == (["bus", "train"], 1)
 
 
 def test_unlabelled_test_photos_are_left_out_with_a_warning(tmp_path, caplog):
     touch(tmp_path, "train/a/1.jpg", "test/1.jpg")
-    assert [split.class_names for split in read_splits(tmp_path)] == [["a"]]
+    photos = read_photos(tmp_path)
+    assert (photos.class_names, len(photos.split_names)) == (["a"], 1)
     assert "no split of classes: test" in caplog.text
 
 
 def test_splits_come_in_the_order_of_their_use(tmp_path):
     touch(tmp_path, "test/a/1.jpg", "valid/a/1.jpg", "Train/a/1.jpg")
-    assert [split.name for split in read_splits(tmp_path)] == ["Train", "valid", "test"]
+    assert [*read_photos(tmp_path).split_names.values()] == ["Train", "valid", "test"]

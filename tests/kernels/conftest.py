@@ -1,3 +1,5 @@
+import platform
+
 import numpy as np
 import pytest
 
@@ -6,6 +8,7 @@ from cvfinetune import kernels
 
 @pytest.fixture(scope="session")
 def onednn():
-    """Skips the test on platforms for which oneDNN has no wheel."""
+    """Skips the test on platforms for which oneDNN has no wheel. On others it has to load."""
     if not (description := kernels.describe_backend(np)).startswith("oneDNN"):
-        pytest.skip(description)
+        has_wheel = (platform.system(), platform.machine()) == ("Linux", "x86_64")
+        (pytest.fail if has_wheel else pytest.skip)(description)

@@ -10,9 +10,7 @@ from hypothesis import strategies as st
 from cvfinetune import kernels
 from cvfinetune.kernels._backends import has_bfloat16
 
-pytestmark = pytest.mark.skipif(
-    kernels.describe_backend(np).startswith("Chainer"), reason="needs oneDNN"
-)
+pytestmark = pytest.mark.usefixtures("onednn")
 
 
 class Block(chainer.Chain):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cvfinetune._text import read_text
+from cvfinetune.data import read_text
 from cvfinetune.errors import UserError, first_few
 
 

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from cvfinetune._text import read_text
+from cvfinetune.data import read_text
 from cvfinetune.errors import UserError
 
 _logger = logging.getLogger(__name__)

@@ -14,6 +14,7 @@ from cvdatasets.dataset.mixins.parts import (
 from cvdatasets.dataset.mixins.reading import AnnotationsReadMixin
 from cvdatasets.dataset.mixins.sampling import IteratorMixin, SamplingMixin, SamplingType
 from cvdatasets.dataset.mixins.transform import TransformMixin
+from cvfinetune.errors import left_out
 
 __all__ = [
     "AnnotationsReadMixin",
@@ -31,6 +32,9 @@ __all__ = [
     "TransformMixin",
     "UniformPartMixin",
 ]
+__getattr__ = left_out(
+    __name__, "MultiBoxMixin", "Detection is not covered. BBoxMixin gives one box for an image."
+)
 
 
 class ImageWrapperDataset(

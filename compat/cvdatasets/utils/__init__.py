@@ -15,6 +15,20 @@ from cvfinetune.errors import UserError
 __all__ = ["color_jitter", "new_iterator", "read_image", "rescale"]
 
 
+class attr_dict(dict[str, Any]):
+    """A dictionary whose items can be read as attributes."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+
+def pretty_print_dict(dictionary: dict[str, Any]) -> str:
+    """The items as `key=value`, separated by commas."""
+    return ", ".join(f"{key}={value}" for key, value in dictionary.items())
+
+
 def read_image(im_path: str | os.PathLike[str], n_retries: int = 5) -> Image.Image:
     """The upright RGB image. It tries `n_retries` times, for the sake of network file systems."""
     for _ in range(n_retries - 1):

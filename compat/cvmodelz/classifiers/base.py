@@ -6,8 +6,8 @@ import chainer
 
 from cvfinetune import models
 from cvfinetune.errors import UserError
-from cvfinetune.finetuner._old_loss import OldCrossEntropy
-from cvfinetune.models._weights import Weights
+from cvfinetune.legacy import OldCrossEntropy
+from cvfinetune.models import Weights
 from cvmodelz._protocol import Source
 
 

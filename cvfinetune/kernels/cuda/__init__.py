@@ -4,8 +4,6 @@ Convolutions are cuDNN's and matrix products cuBLAS's. All between them is in so
 Activations are float32 or float16. Parameters, their gradients and statistics are always float32.
 """
 
-# ruff: noqa: F401 (the imported functions are the back end)
-
 import contextlib
 
 import cupy
@@ -22,8 +20,11 @@ from cvfinetune.kernels.cuda._convolution import (
     convolve_weight_gradient,
     filters,
 )
+from cvfinetune.kernels.cuda._graph import Graph, has_room_for_graph
+from cvfinetune.kernels.cuda._images import upload_images
 from cvfinetune.kernels.cuda._normalization import normalize, normalize_gradients
 from cvfinetune.kernels.cuda._pooling import max_pool, max_pool_gradient
+from cvfinetune.kernels.cuda._readback import Readback
 from cvfinetune.kernels.cuda._tokens import (
     attend,
     attend_gradient,
@@ -35,6 +36,14 @@ from cvfinetune.kernels.cuda._tokens import (
     layer_norm_gradients,
     matrix_product,
     project,
+)
+from cvfinetune.kernels.cuda._update import (
+    Decision,
+    FlatTensors,
+    Progress,
+    Settings,
+    TensorSettings,
+    upload,
 )
 
 __all__: list[str] = []

@@ -18,17 +18,29 @@ Examples:
     [0.1, 0.075, 0.05, 0.025]
 """
 
+from cvfinetune.training.extensions._best import Best
+from cvfinetune.training.extensions._console import Progress, Table, show, show_groups
 from cvfinetune.training.extensions._early_stopping import EarlyStopping
 from cvfinetune.training.extensions._freeze import Freeze
+from cvfinetune.training.extensions._log import Log
+from cvfinetune.training.extensions._plots import Curves, LogPlots, draw
 from cvfinetune.training.extensions._rate_report import RateReport
 from cvfinetune.training.extensions._scheduler import (
     AnnealingShift,
     GroupedAnnealingShift,
     Scheduler,
     TriStageShift,
+    attribute,
+    writers,
 )
-from cvfinetune.training.extensions._snapshot import EXIT_INTERRUPTED, IntervalSnapshot
-from cvfinetune.training.extensions._trackers import TensorBoardReport
+from cvfinetune.training.extensions._signals import SIGNALS
+from cvfinetune.training.extensions._snapshot import EXIT_INTERRUPTED, Interrupted, IntervalSnapshot
+from cvfinetune.training.extensions._trackers import (
+    SacredReport,
+    TensorBoardReport,
+    connect_to_mongodb,
+    mongodb_credentials,
+)
 
 __all__ = [
     "EXIT_INTERRUPTED",

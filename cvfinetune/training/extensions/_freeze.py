@@ -9,7 +9,7 @@ from chainer.training import Trainer
 
 from cvfinetune import kernels
 from cvfinetune.errors import UserError
-from cvfinetune.models._keywords import first_matches, select
+from cvfinetune.models import first_matches, select
 
 
 class Freeze(chainer.training.Extension):

@@ -8,7 +8,7 @@ from chainer.training import Trainer
 
 from cvfinetune._ranks import world
 from cvfinetune._storage import RunFolder, write_text
-from cvfinetune.optimizers._metrics import Means
+from cvfinetune.optimizers import Means
 
 
 class Log(chainer.training.extensions.LogReport):

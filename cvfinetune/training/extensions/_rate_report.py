@@ -8,8 +8,7 @@ import chainer
 from chainer.training import Trainer
 
 from cvfinetune._ranks import world
-from cvfinetune.optimizer_hooks._optimizer import base_rate, is_trained
-from cvfinetune.optimizer_hooks._rates import rate_groups
+from cvfinetune.optimizer_hooks import base_rate, is_trained, rate_groups
 from cvfinetune.training.extensions._plots import Curves, draw
 
 _MAX_POINTS = 1000

@@ -8,8 +8,7 @@ from chainer.training import Trainer
 
 from cvfinetune import schedules
 from cvfinetune.errors import UserError, nearest
-from cvfinetune.optimizer_hooks import GroupSchedules
-from cvfinetune.optimizer_hooks._optimizer import named_hooks, rate_name
+from cvfinetune.optimizer_hooks import GroupSchedules, named_hooks, rate_name
 from cvfinetune.training._clock import total_steps
 
 _Schedule = Callable[[int], float]

@@ -16,7 +16,7 @@ from tqdm import tqdm
 from cvfinetune._ranks import world
 from cvfinetune._storage import Archive, RunFolder, replacing
 from cvfinetune.errors import UserError
-from cvfinetune.optimizers._divergence import diverged
+from cvfinetune.optimizers import diverged
 from cvfinetune.training._checkpoint import capture
 from cvfinetune.training.extensions._signals import StopRequest
 

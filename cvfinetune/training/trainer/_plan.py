@@ -6,8 +6,7 @@ from typing import Any
 
 from cvfinetune import schedules
 from cvfinetune.errors import UserError
-from cvfinetune.options import Options
-from cvfinetune.options._combinations import SCHEDULE_FLAGS, schedule_kind
+from cvfinetune.options import SCHEDULE_FLAGS, Options, schedule_kind
 from cvfinetune.training._clock import steps_in
 
 _Schedule = Callable[[int], float]

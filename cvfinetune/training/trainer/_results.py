@@ -10,10 +10,10 @@ from chainer.training import Trainer
 from cvfinetune._ranks import world
 from cvfinetune._storage import Archive, RunFolder, restore
 from cvfinetune.errors import UserError
-from cvfinetune.models._weights import save_weights
-from cvfinetune.optimizer_hooks._ema import averaged_weights
-from cvfinetune.optimizers._divergence import diverged
-from cvfinetune.training.extensions._best import Best
+from cvfinetune.models import save_weights
+from cvfinetune.optimizer_hooks import averaged_weights
+from cvfinetune.optimizers import diverged
+from cvfinetune.training.extensions import Best
 
 
 def save(trainer: Trainer, path: Path, **meta: Any) -> None:

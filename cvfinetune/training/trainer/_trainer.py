@@ -14,18 +14,21 @@ from chainer.training.triggers import IntervalTrigger
 from cvfinetune._ranks import world
 from cvfinetune._storage import Archive, RunFolder, write_yaml
 from cvfinetune.errors import UserError
-from cvfinetune.optimizer_hooks import parameter_groups
-from cvfinetune.optimizer_hooks._ema import averaged_weights
-from cvfinetune.optimizer_hooks._optimizer import base_rate
+from cvfinetune.optimizer_hooks import averaged_weights, base_rate, parameter_groups
 from cvfinetune.options import Options
 from cvfinetune.training import extensions
 from cvfinetune.training._checkpoint import resume_from
 from cvfinetune.training._clock import steps_per_epoch
-from cvfinetune.training.extensions._console import Progress, Table, show, show_groups
-from cvfinetune.training.extensions._log import Log
-from cvfinetune.training.extensions._plots import LogPlots
-from cvfinetune.training.extensions._scheduler import writers
-from cvfinetune.training.extensions._trackers import SacredReport
+from cvfinetune.training.extensions import (
+    Log,
+    LogPlots,
+    Progress,
+    SacredReport,
+    Table,
+    show,
+    show_groups,
+    writers,
+)
 from cvfinetune.training.trainer._plan import Plan
 from cvfinetune.training.trainer._results import (
     BestWeights,
@@ -48,7 +51,14 @@ class Trainer(chainer.training.Trainer):
     """Validates, logs, plots, schedules, freezes and saves as `opts` say.
 
     A subclass adds extensions with `extend`. One that sets the rate replaces the default schedule.
-    `intervals` may change the triggers of "print", "log", "eval" and "snapshot" (weight files).
+
+    Args:
+        opts: A parser's result, or `Options`.
+        updater: Any of Chainer's.
+        evaluator: Without one, nothing is validated.
+        intervals: Other triggers for "print", "log", "eval" and "snapshot" (weight files).
+        resume_command: What a stopped run prints as the way to go on.
+        **kwargs: For Chainer's trainer.
     """
 
     def __init__(
@@ -57,13 +67,15 @@ class Trainer(chainer.training.Trainer):
         updater: chainer.training.Updater,
         evaluator: Any = None,
         intervals: Mapping[str, Any] = DEFAULT_INTERVALS,
+        *,
+        resume_command: str | None = None,
         **kwargs: Any,
     ) -> None:
         self.options = options = Options.of(opts)
         super().__init__(updater, _After(options.total_epochs, "epoch"), options.output, **kwargs)
         self.evaluator = evaluator
         self.run_record: dict[str, Any] = {}  # goes into checkpoints
-        self.resume_command: str | None = None
+        self.resume_command = resume_command
         self.test: Callable[[], dict[str, float]] | None = None  # scores the best weights, once
         self.experiment_name: str | None = None  # for Sacred
         self._sacred: SacredReport | None = None
@@ -81,10 +93,12 @@ class Trainer(chainer.training.Trainer):
 
     @property
     def optimizer(self) -> chainer.Optimizer:
+        """The updater's main one."""
         return self.updater.get_optimizer("main")
 
     @property
     def clf(self) -> chainer.Link:
+        """The link that is trained."""
         return self.optimizer.target
 
     def eval_name(self, key: str) -> str:
@@ -95,6 +109,19 @@ class Trainer(chainer.training.Trainer):
         """The keys that are printed, and those of each plot."""
         plots = {n: [f"main/{n}", self.eval_name(f"main/{n}")] for n in ("accuracy", "loss")}
         return ["epoch", *plots["accuracy"], *plots["loss"], "lr", "elapsed_time"], plots
+
+    def find_extensions(self, kind: Any) -> list[Any]:
+        """The added extensions that are instances of `kind`."""
+        return [e.extension for e in self._extensions.values() if isinstance(e.extension, kind)]
+
+    def get_ready(self, resumed: tuple[Archive, Path] | None = None) -> None:
+        """Do all that can fail before the first step, once every extension is added.
+
+        A finetuner calls it before it writes anything, with the checkpoint that it has read and
+        that one's path. Otherwise `run` does it.
+        """
+        self._resumed = resumed
+        self._prepare()
 
     def run(self, init_eval: bool = False) -> None:
         """Train, or with --only_eval validate. `init_eval` validates before training too."""
@@ -139,7 +166,6 @@ class Trainer(chainer.training.Trainer):
             save_as_they_are(self, folder.final, stopped_early=stopped_early)
 
     def _prepare(self) -> None:
-        """All that can fail before the first step. It waits until every extension is added."""
         if self._prepared:
             return
         options, per_epoch = self.options, steps_per_epoch(self)
@@ -154,9 +180,8 @@ class Trainer(chainer.training.Trainer):
         if self._resumed:
             resume_from(self, *self._resumed)
             self._resumed[0].arrays.clear()
-        for entry in self._extensions.values():
-            if isinstance(entry.extension, extensions.Scheduler | extensions.Freeze):
-                entry.extension.initialize(self)
+        for extension in self.find_extensions(extensions.Scheduler | extensions.Freeze):
+            extension.initialize(self)
         parameter_groups(self.optimizer)  # checks the keywords
         if self._resumed:
             self._announce_resume(plan)
@@ -164,7 +189,7 @@ class Trainer(chainer.training.Trainer):
 
     def _new_scheduler(self, plan: Plan) -> extensions.Scheduler:
         options = self.options
-        if not options.changed("learning_rate"):  # a script may have given its optimizer another
+        if not options.given("learning_rate"):  # a script may have given its optimizer another
             options = dataclasses.replace(options, learning_rate=base_rate(self.optimizer))
         rates = {"lr": plan.rate_schedule(options)}
         own = writers(self, self.optimizer, "lr")

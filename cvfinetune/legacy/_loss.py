@@ -6,8 +6,7 @@ import chainer
 import chainer.functions as F
 import numpy as np
 
-from cvfinetune.models import CrossEntropy
-from cvfinetune.models._loss import check_labels, weights_beside
+from cvfinetune.models import CrossEntropy, check_labels, weights_beside
 
 
 class OldCrossEntropy(CrossEntropy):

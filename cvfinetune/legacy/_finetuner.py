@@ -15,14 +15,11 @@ from cvfinetune._seeding import globals_restored
 from cvfinetune._storage import RunFolder, write_yaml
 from cvfinetune.data import Annotations, Loader, check_images
 from cvfinetune.errors import UserError, nearest
-from cvfinetune.finetuner._finetuner import Finetuner
-from cvfinetune.finetuner._old_loss import OldCrossEntropy
-from cvfinetune.finetuner._old_prepare import OldPrepare
-from cvfinetune.finetuner._start import Start, plan_start
-from cvfinetune.optimizer_hooks._ema import averaged_weights
-from cvfinetune.options import Options
-from cvfinetune.options._definition import FLAGS
-from cvfinetune.options._own import own_flags, without_own
+from cvfinetune.finetuner import Finetuner, Start, plan_start, set_input
+from cvfinetune.legacy._loss import OldCrossEntropy
+from cvfinetune.legacy._prepare import OldPrepare
+from cvfinetune.optimizer_hooks import averaged_weights
+from cvfinetune.options import FLAGS, Options, own_flags, without_own
 
 _logger = logging.getLogger(__name__)
 
@@ -57,7 +54,7 @@ class DefaultFinetuner(Finetuner):
         self.experiment_name, self.manual_gc = experiment_name, manual_gc
         self.feature_model = feature_model
 
-        parts = _keyword_only(Finetuner)
+        parts = _keyword_only(Finetuner) - FLAGS.keys()
         for name in kwargs.keys() - parts - FLAGS.keys():
             hint = nearest(name, parts | FLAGS.keys())
             raise UserError(f"{type(self).__name__} takes no keyword {name!r}. {hint}")
@@ -84,6 +81,7 @@ class DefaultFinetuner(Finetuner):
 
     @property
     def loss_func(self) -> Any:
+        """The loss that the options describe."""
         return self._loss
 
     @property
@@ -101,9 +99,11 @@ class DefaultFinetuner(Finetuner):
         return annotations
 
     def init_model(self) -> None:
+        """Sets `model`."""
         self.model = self.new_model()
 
     def init_datasets(self) -> None:
+        """Sets `train_data` and `val_data`."""
         self._make_datasets()
 
     def new_dataset(self, subset: Any) -> Any:
@@ -114,6 +114,7 @@ class DefaultFinetuner(Finetuner):
         return self.annot.new_dataset(subset, self.dataset_cls, **self._dataset_kwargs(subset))
 
     def init_iterators(self) -> None:
+        """Sets `train_iter` and `val_iter`."""
         self.train_iter = self._iterator_of_run(self.train_data, train=True)
         self.val_iter = self._iterator_of_run(self.val_data, train=False)
 
@@ -125,6 +126,7 @@ class DefaultFinetuner(Finetuner):
         return loader, loader.batches_per_epoch
 
     def init_classifier(self, **kwargs: Any) -> None:
+        """Sets `clf`. The keywords go to its constructor."""
         self.classifier_kwargs |= kwargs
         self.classifier_kwargs.setdefault("loss_func", self.loss_func)
         self.clf = self.new_classifier()
@@ -145,15 +147,18 @@ class DefaultFinetuner(Finetuner):
             weights.load_into(self.clf, keep_head=self._keeps_head, strict=self._loads_strictly)
 
     def init_optimizer(self) -> None:
+        """Sets `opt`, with its hooks."""
         self._make_optimizer()
         only_head = self.options.only_head or getattr(self.clf, "_only_head", False)
         if only_head and not self.options.unfreeze and hasattr(self.clf, "enable_only_head"):
             self.clf.enable_only_head()
 
     def init_updater(self) -> None:
+        """Sets `updater`."""
         self.updater = self.new_updater()
 
     def init_evaluator(self, default_name: str = "val") -> None:
+        """Sets `evaluator`, which reports under `default_name`."""
         self.evaluator = self.new_evaluator()
         self.evaluator.default_name = default_name
 
@@ -237,28 +242,33 @@ class DefaultFinetuner(Finetuner):
         self._found = self._find_weights(chainer.Chain(model=self.model))
         if self._found:
             self._found.configure(self.model, keep_head=self._keeps_head)
-        self._settle_input([self.model], self._found)
+        self._settle_input(self.model)
         self.init_datasets()
         self.init_iterators()
         self.init_classifier()
         self.load_weights()
-        self._settle_input(self._models, self._found)
+        self._settle_input(self.clf)
         self._found = None
         self._finish_classifier()
         self.init_optimizer()
         self.init_updater()
         self.init_evaluator()
 
+    def _settle_input(self, target: chainer.Link) -> None:
+        self.options = Options.of(self.opts)  # an override may have changed `config`
+        crop, built_in = self._crops_centre(self.model), not self._has_own_dataset
+        set_input(target, self._found, self.options, crop=crop, built_in=built_in)
+        self._settle_sizes()
+
     def _name_rows(self) -> None:
         # A script that sizes the head itself, as for a hierarchy, has rows that are not its labels.
         if self.n_classes == super().n_classes or self.options.class_weights:
             super()._name_rows()
 
-    @property
-    def _crops_centre(self) -> bool:
+    def _crops_centre(self, model: Any) -> bool:
         """0.12 squashed for its ResNets and VGGs, and left the flag to the script's Dataset."""
-        return super()._crops_centre and not (
-            self._has_own_dataset and self.model.variant == "caffe"
+        return super()._crops_centre(model) and not (
+            self._has_own_dataset and model.variant == "caffe"
         )
 
     def _iterator_of_run(self, dataset: Any, train: bool) -> Any:

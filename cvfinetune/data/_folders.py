@@ -1,4 +1,4 @@
-"""FOLDER annotations: train/<class>/ and val/<class>/."""
+"""Image files in folders."""
 
 import logging
 import os
@@ -6,8 +6,7 @@ import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
-from cvfinetune.data._annotations import Annotations, Sample
-from cvfinetune.data._config import DatasetEntry
+from cvfinetune._storage import RunFolder
 from cvfinetune.errors import UserError, first_few, nearest
 
 logger = logging.getLogger(__name__)
@@ -20,42 +19,49 @@ _IMAGE_SUFFIXES = (
 _CLUTTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini"}
 
 
-def read_class_folders(entry: DatasetEntry) -> Annotations:
-    if entry.train_images == entry.val_images:
-        raise UserError(f"{entry.origin or entry.root}: train_images and val_images are the same.")
-    train = _images_by_class(entry.root, entry.train_images, "train_images")
-    val = _images_by_class(entry.root, entry.val_images, "val_images")
-    # By code point, as in 0.12 and torchvision, whose heads have their rows in that order.
-    names = sorted(train.keys() | val.keys())
-    samples = {
-        path: Sample(path, label, split is train)
-        for split in (train, val)
-        for label, name in enumerate(names)
-        for path in split.get(name, ())
-    }
-    return Annotations(entry.root, samples, names, entry.n_classes)
+def find_images(path: str | os.PathLike[str]) -> Iterator[str]:
+    """The file itself, or the images at any depth below the folder, in the order of their names."""
+    given = os.path.expanduser(path)
+    if not os.path.isdir(given):
+        yield given
+        return
+    others = []
+    for child in _children(Path(given)):
+        for name in _files(child, parents=(os.path.realpath(given),)):
+            if is_image(name):
+                yield os.path.join(given, os.path.normpath(name))
+            else:
+                others.append(name)
+    if others:
+        logger.warning("%s: left out what is no image: %s.", given, first_few(others))
 
 
-def _images_by_class(root: Path, split: str, key: str) -> dict[str, list[str]]:
+def is_image(name: str) -> bool:
+    return name.lower().endswith(_IMAGE_SUFFIXES)
+
+
+def subfolders(folder: Path) -> list[str]:
+    return [child.name for child in _children(folder) if child.is_dir()]
+
+
+def images_by_class(root: Path, split: str, key: str) -> dict[str, list[str]]:
+    """Paths from `root`, for each class folder in `split`, which data.yml names as `key`."""
     folder = root / split
     if not os.path.isdir(folder):
-        others = [child.name for child in _children(root) if child.is_dir()]
         raise UserError(
             f"There is no folder {folder}. Create it, or name another as {key} in data.yml. "
-            + nearest(split, others)
+            + nearest(split, subfolders(root))
         )
     classes: dict[str, list[str]] = {}
     left_out, classless = [], []
     for child in _children(folder):
         names = list(_files(child, parents=(os.path.realpath(folder),)))
-        images = [f"{split}/{name}" for name in names if name.lower().endswith(_IMAGE_SUFFIXES)]
-        left_out += [name for name in names if not name.lower().endswith(_IMAGE_SUFFIXES)]
-        if not child.is_dir():
-            classless += images
-        elif images:
+        images = [f"{split}/{name}" for name in names if is_image(name)]
+        left_out += [name for name in names or [f"{child.name}/"] if not is_image(name)]
+        if child.is_dir():
             classes.setdefault(unicodedata.normalize("NFC", child.name), []).extend(images)
-        elif not names:
-            left_out.append(f"{child.name}/")
+        else:
+            classless += images
     if classless:
         raise UserError(f"{root} has images that are in no class folder: {first_few(classless)}.")
     if left_out:
@@ -78,6 +84,6 @@ def _children(folder: os.PathLike[str]) -> list[os.DirEntry[str]]:
             kept = [e for e in entries if e.name[0] != "." and e.name.lower() not in _CLUTTER]
     except OSError as error:
         raise UserError(f"Cannot read {os.fspath(folder)}: {error.strerror}.") from error
-    # A run of `fit` may lie among the photos, and its plots are no class.
-    kept = [e for e in kept if not (e.is_dir() and os.path.isfile(os.path.join(e, "fit.yml")))]
+    # A run may lie among the photos, and its plots are no class.
+    kept = [e for e in kept if not (e.is_dir() and RunFolder(e.path).has_record())]
     return sorted(kept, key=lambda entry: unicodedata.normalize("NFC", entry.name))

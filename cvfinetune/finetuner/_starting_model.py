@@ -1,6 +1,8 @@
-"""The weights that a run starts from."""
+"""The model that a run starts from: its weights, and what the options change of its input."""
 
+import dataclasses
 import logging
+import os
 from typing import Any
 
 import chainer
@@ -8,16 +10,64 @@ import chainer
 from cvfinetune._storage import read_checkpoint, state_of
 from cvfinetune.data import DataConfig
 from cvfinetune.errors import UserError, first_few
-from cvfinetune.models import Model
-from cvfinetune.models._hub import download_weights
-from cvfinetune.models._keywords import select
-from cvfinetune.models._weights import Weights
-from cvfinetune.options import Options
+from cvfinetune.models import Model, Weights, download_weights, select
+from cvfinetune.options import InferredSize, Options
+from cvfinetune.preprocessing import Preprocessing
 
 _logger = logging.getLogger(__name__)
+_RECIPES = {
+    "custom": Preprocessing(224, "crop", 0.875, "bilinear", "BGR", mean=(0, 0, 0), std=(1, 1, 1)),
+    "chainercv2": Preprocessing(224, "crop", 1.0, "bilinear"),
+}
 
 
-def find_weights(options: Options, config: DataConfig, clf: chainer.Link) -> Weights | None:
+def set_up(
+    target: chainer.Link,
+    weights: Weights | None,
+    options: Options,
+    *,
+    keep_head: bool = False,
+    strict: bool = False,
+    crop: bool = False,
+    built_in: bool = True,
+) -> None:
+    """Give a new model, or the classifier around it, its weights and then its preprocessing."""
+    if weights:
+        weights.load_into(target, keep_head=keep_head, strict=strict or options.load_strict)
+    set_input(target, weights, options, crop=crop, built_in=built_in)
+
+
+def set_input(
+    target: chainer.Link, weights: Weights | None, options: Options, *, crop: bool, built_in: bool
+) -> None:
+    """`built_in` says that our code reads the images, and not a script's own Dataset."""
+    for name in getattr(target, "model_names", ["model"]):
+        model = target if isinstance(target, Model) else getattr(target, name)
+        stored = model.preprocessing
+        # TF-slim trained on -1 to 1. A script's own Dataset takes that step itself.
+        if built_in and weights and weights.source.endswith(".ckpt.npz"):
+            stored = dataclasses.replace(stored, mean=(0.5,) * 3, std=(0.5,) * 3)
+        recipe = _RECIPES.get(options.prepare_type, stored)
+        model.preprocessing = dataclasses.replace(
+            recipe.as_bgr() if options.swap_channels else recipe,
+            size=side(options.input_size, model, inferred=stored.size),
+            framing="crop" if crop else recipe.framing,
+            reduced_decode=built_in,
+            mirror=stored.mirror or (options.legacy_mirror and not options.swap_channels),
+        )
+        if options.changed("pooling"):
+            model.set_pooling(options.pooling)
+
+
+def side(size: Any, model: Model, inferred: int) -> int:
+    if size == "infer" or isinstance(size, InferredSize):
+        return inferred
+    return model.input_sizes[1] if size == "infer_big" else size
+
+
+def find_weights(
+    options: Options, clf: chainer.Link, config: DataConfig | None = None
+) -> Weights | None:
     if options.from_scratch:
         return None
     if options.load_parts:
@@ -27,10 +77,10 @@ def find_weights(options: Options, config: DataConfig, clf: chainer.Link) -> Wei
     return weights
 
 
-def _whole(options: Options, config: DataConfig, model: Model) -> Weights:
+def _whole(options: Options, config: DataConfig | None, model: Model) -> Weights:
     if path := options.load or options.weights:
         return Weights.read(path)
-    named = config.weights_path(options.model_type, options.pretrained_on)
+    named = config.weights_path(options.model_type, options.pretrained_on) if config else None
     if named is not None:
         if named.exists() or options.pretrained_on != "imagenet" or not model.hub_id:
             return Weights.read(named)
@@ -38,9 +88,17 @@ def _whole(options: Options, config: DataConfig, model: Model) -> Weights:
     return download_weights(model)
 
 
+def _of_run(path: str) -> Weights:
+    return (
+        Weights.read(path)
+        if os.path.isdir(path)
+        else Weights.of_archive(path, read_checkpoint(path))
+    )
+
+
 def _assemble(paths: dict[str, str], clf: chainer.Link) -> Weights:
     """Class names come with the head, and preprocessing with the first stage."""
-    sources = {k: Weights.of_archive(path, read_checkpoint(path)) for k, path in paths.items()}
+    sources = {keyword: _of_run(path) for keyword, path in paths.items()}
     model = clf.model
     first = f"/model/{next(stage for stage in model.stages() if stage.links).links[0]}/"
     head = f"/model/{model.clf_layer_name}/"

@@ -1,0 +1,47 @@
+"""Validation on a part of the training images."""
+
+from pathlib import Path
+
+from cvfinetune.data import Annotations, Role
+from cvfinetune.errors import UserError
+from cvfinetune.features import Features, Holdout, hold_out, usual_fraction
+from cvfinetune.models import Model
+from cvfinetune.options import Options
+
+
+def must_hold_out(whole: Annotations, options: Options) -> bool:
+    if options.val_fraction and whole.test_uuids and whole.uuids_in(Role.TEST):
+        raise UserError(
+            "--val_fraction has no effect, since there are photos to validate and test."
+        )
+    if options.only_eval and options.resume is None and not whole.test_uuids:
+        raise UserError(
+            "--only_eval needs validation photos. Score these with cvfinetune evaluate."
+        )
+    return bool(options.val_fraction or not whole.test_uuids)
+
+
+class HeldOut:
+    """Which of the training images of `whole` validate."""
+
+    def __init__(self, whole: Annotations, holdout: Holdout) -> None:
+        self._whole, self._holdout = whole, holdout
+        pairs = zip(whole.train_uuids, holdout.is_held, strict=True)
+        self.uuids = [uuid for uuid, is_held in pairs if is_held]
+
+    @classmethod
+    def drawn(cls, whole: Annotations, model: Model, options: Options) -> "HeldOut":
+        """The model's features tell which images are alike."""
+        photos = whole.photos(Role.TRAIN)
+        features = Features(model, model.feature_stage, progress=not options.no_progress)
+        vectors = features.stack([photo.path for photo in photos])
+        fraction, seed = options.val_fraction or usual_fraction(len(photos)), options.seed or 0
+        return cls(whole, hold_out(photos, vectors, fraction, seed))
+
+    @classmethod
+    def saved(cls, whole: Annotations, uuids: list[str]) -> "HeldOut":
+        held, train = set(uuids), whole.train_uuids
+        return cls(whole, Holdout([uuid in held for uuid in train], [None] * len(train)))
+
+    def write(self, path: Path) -> None:
+        self._holdout.write(path, self._whole.photos(Role.TRAIN))

@@ -1,0 +1,75 @@
+"""Every option of `fit`."""
+
+import dataclasses
+import os
+from typing import Any
+
+from cvfinetune.options import _values as v
+from cvfinetune.options._checked import Checked, flags_of
+from cvfinetune.options._definition import FLAGS, Options
+from cvfinetune.options._flag import Effect, Group
+
+_photos = Group("photos", Effect.START)
+_recipe = Group("recipe", Effect.START)
+_machine = Group("machine and output", Effect.INVOCATION)
+
+
+# fmt: off
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FitOptions(Checked):
+    """The keywords of `cvfinetune.fit`, and its command's flags. None leaves it to the recipe."""
+
+    photos: str = _photos(
+        None, v.path, "class folders, train/ and val/, or a CSV of path and label",
+        positional=True, required=True, effect=Effect.SOURCE)
+    test: str | None = _photos(
+        None, v.path, "class folders or a CSV that is only scored", metavar="PATH",
+        effect=Effect.SOURCE)
+    path_column: str | None = _photos.like(FLAGS["path_column"])
+    label_column: str | None = _photos.like(FLAGS["label_column"])
+    group: str | None = _photos.like(FLAGS["group"])
+    val_fraction: float | None = _photos.like(
+        FLAGS["val_fraction"], help="the share held out (default: 0.15)")
+    skip_bad_images: bool = _photos.like(FLAGS["skip_bad_images"])
+
+    minutes: float | None = _recipe(None, v.POSITIVE, "a time budget", metavar="M")
+    model_type: str = _recipe.like(
+        FLAGS["model_type"], default="facebook/dinov2-small", help="the backbone")
+    weights: str | None = _recipe(
+        None, v.path, "for the backbone, in place of the hub's", metavar="PATH",
+        effect=Effect.SOURCE)
+    input_size: int | str | None = _recipe(
+        None, v.size, "default: the weights' own", metavar="SIDE")
+    framing: str | None = _recipe(
+        None, v.OneOf(("crop", "pad", "squash")),
+        "pad and squash keep the edges of wide photos (default: the weights' own)")
+    only_head: bool = _recipe.switch("leave the whole backbone frozen")
+    seed: int = _recipe.like(FLAGS["seed"], default=0, help="of the split and of training")
+
+    gpu: int = _machine(-1, v.Number(int, -1), "-1 is the CPU", short="-g", metavar="ID")
+    precision: str | None = _machine.like(
+        FLAGS["precision"], default=None, effect=Effect.START,
+        help="default: mixed on a GPU and bf16 on a CPU, where they are faster")
+    deterministic: bool = _machine.like(FLAGS["deterministic"])
+    no_graph: bool = _machine.like(FLAGS["no_graph"])
+    output: str = _machine.like(FLAGS["output"])
+    overwrite: bool = _machine.like(FLAGS["overwrite"])
+    resume: str | None = _machine.like(
+        FLAGS["resume"], help="go on; auto also starts afresh", metavar="auto")
+    no_progress: bool = _machine.like(FLAGS["no_progress"])
+    # fmt: on
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("photos", "test", "weights"):
+            vars(self)[name] = getattr(self, name) and os.path.abspath(getattr(self, name))
+
+    def request(self) -> dict[str, Any]:
+        """All that bears on the result, as fit.yml keeps it."""
+        flags = flags_of(FitOptions)
+        return {n: getattr(self, n) for n in flags if flags[n].effect is not Effect.INVOCATION}
+
+    def for_training(self, **changes: Any) -> Options:
+        """Those that `train` has too, but for the ones about photos, which `fit` reads itself."""
+        shared = [n for n, f in flags_of(FitOptions).items() if n in FLAGS and f.group != "photos"]
+        return Options(**{name: getattr(self, name) for name in shared} | changes, load_strict=True)
