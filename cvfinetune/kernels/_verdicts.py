@@ -54,11 +54,14 @@ def left_out(gpu: int, precision: str) -> dict[str, str]:
         problems = _known[gpu, precision] = {f.path: f.problem for f in found if f.problem}
         if news := [path for path in problems if (gpu, path) not in _warned_of]:
             _warned_of.update((gpu, path) for path in news)
+            by_problem: dict[str, list[str]] = {}
+            for path in news:
+                by_problem.setdefault(problems[path], []).append(path)
             _logger.warning(
                 "Some fast paths are left out on %s. Chainer does their work on the GPU, more "
                 "slowly. `cvfinetune doctor` checks them again.%s",
                 Card.numbered(gpu).name,
-                "".join(f"\n  {path}: {problems[path]}" for path in news),
+                "".join(f"\n  {', '.join(paths)}: {why}" for why, paths in by_problem.items()),
             )
     return _known[gpu, precision]
 

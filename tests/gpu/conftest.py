@@ -1,21 +1,35 @@
-import re
-from importlib import metadata
-from pathlib import Path
+import signal
 
 import chainer
+import numpy as np
 import pytest
 
 from cvfinetune import kernels
+from cvfinetune.finetuner import Finetuner
+from tests import emulator
 
 
 @pytest.fixture
 def gpu():
-    cupy = pytest.importorskip("cupy", reason="needs CuPy and a GPU")
+    cupy = pytest.importorskip("cupy", reason="needs CuPy and a GPU, or make test-emulated")
     if not cupy.is_available():
-        pytest.skip("needs a GPU")
+        pytest.skip("needs a GPU, or make test-emulated")
     device = chainer.get_device(0)
     with chainer.using_device(device):
         yield device
+
+
+@pytest.fixture
+def emulated(gpu):
+    if not emulator.is_active():
+        pytest.skip("needs the emulator, which can watch, delay and change the card")
+    return emulator
+
+
+@pytest.fixture
+def real_card(gpu):
+    if emulator.is_active():
+        pytest.skip("needs a real card: it is about what NVIDIA's libraries do at real sizes")
 
 
 @pytest.fixture(params=["chainer", "cudnn"])
@@ -25,17 +39,33 @@ def backend(request, gpu):
         yield request.param
 
 
-@pytest.fixture(scope="session")
-def header():
-    """The declarations of the installed cuDNN, on one line."""
-    import cupy
+@pytest.fixture
+def stopping_at():
+    """Makes a finetuner whose run gets SIGTERM after so many steps."""
 
-    from cvfinetune.kernels.cudnn._library import wheel_files
+    def make(step):
+        class Stopping(Finetuner):
+            def new_trainer(self, **kwargs):
+                trainer = super().new_trainer(**kwargs)
+                trainer.extend(
+                    lambda t: t.updater.iteration == step and signal.raise_signal(signal.SIGTERM)
+                )
+                return trainer
 
-    try:
-        files = wheel_files(cupy.cuda.driver.get_build_version() // 1000)
-    except metadata.PackageNotFoundError:
-        pytest.skip("needs cuDNN's wheel, but no GPU")
-    text = "".join(Path(files[f"cudnn_{part}.h"]).read_text() for part in ("graph", "ops", "cnn"))
-    text = re.sub(r"/\*.*?\*/|CUDNNWINAPI|CUDNN_DEPRECATED\w*", "", text, flags=re.S)
-    return " ".join(text.split())
+        return Stopping
+
+    return make
+
+
+@pytest.fixture
+def assert_alike():
+    def check(run, on_cpu, tolerance):
+        for row, expected in zip(run.rows, on_cpu.rows, strict=True):
+            assert row.keys() == expected.keys()
+            for key in (key for key in expected if "accuracy" not in key):
+                assert row[key] == pytest.approx(expected[key], rel=tolerance, abs=tolerance), key
+        weights = run.weights()
+        for key, expected in on_cpu.weights().items():
+            np.testing.assert_allclose(weights[key], expected, tolerance, tolerance, err_msg=key)
+
+    return check

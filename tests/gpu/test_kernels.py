@@ -9,10 +9,12 @@ import numpy as np
 import pytest
 
 from cvfinetune import kernels
-from cvfinetune.kernels._checks import CASES, TOLERANCES, compare
+from cvfinetune._checks._units import CASES, LARGE_CASES, TOLERANCES, compare
+from cvfinetune.models import Classifier, ModelFactory
+from cvfinetune.models._vit import VisionTransformer
 
 pytestmark = pytest.mark.gpu
-LEFT_TO_CHAINER = ("max pooling", "average pooling", "linear", "attention", "MLP")
+LEFT_TO_CHAINER = ("average pooling",)
 
 
 def random(*shape):
@@ -33,9 +35,66 @@ def need_tf32(gpu):
 def test_outputs_gradients_and_statistics(gpu, backend, name, precision):
     if precision == "tf32":
         need_tf32(gpu)
-    deviation, on_back_end = compare(name, gpu, precision)
+    deviation, on_back_end = compare(CASES[name], gpu, precision)
     assert on_back_end == (backend == "cudnn" and name not in LEFT_TO_CHAINER)
     assert deviation <= TOLERANCES[precision]
+
+
+@pytest.mark.parametrize("precision", ["fp32", "mixed"])
+@pytest.mark.parametrize("name", LARGE_CASES)
+def test_layers_of_real_size(gpu, real_card, name, precision):
+    deviation, on_back_end = compare(LARGE_CASES[name], gpu, precision)
+    assert on_back_end
+    assert deviation <= TOLERANCES[precision]
+
+
+def test_a_large_mean_does_not_swamp_the_variance(gpu):
+    x, norm = 1000 + random(8, 8, 30, 30), L.BatchNormalization(8, decay=0)
+    y = kernels.accelerate(norm.to_device(gpu))(gpu.send(x))
+    assert error(norm.avg_var, x.astype("d").var((0, 2, 3), ddof=1)) < 1e-4
+    assert abs(float(y.array.std()) - 1) < 1e-3
+
+
+def test_a_maximum_over_a_large_map_and_nan(gpu):
+    x = random(2, 8, 20, 20)
+    x[0, 3, 5, 5] = np.nan
+    variable = chainer.Variable(gpu.send(x))
+    y = kernels.max_pool(variable, 20, 1)
+    F.sum(y).backward()
+    np.testing.assert_array_equal(y.array.get(), x.max((2, 3), keepdims=True))
+    np.testing.assert_array_equal(variable.grad.get()[1], x[1] == x[1].max((1, 2), keepdims=True))
+
+
+def dinov2_in_small(gated):
+    shape = {"width": 16, "depth": 2, "heads": 2, "hidden": 24, "patch": 8, "grid": 2}
+    return VisionTransformer(7, **shape, gated=gated, layer_scale=True, pool_patches=True)
+
+
+MODELS = {
+    "ViT with resampled positions": (lambda: dinov2_in_small(gated=False), 24),
+    "gated ViT": (lambda: dinov2_in_small(gated=True), 16),
+    "Inception": (lambda: ModelFactory.new("cvmodelz.InceptionV3", n_classes=7), 75),
+    "chainercv2": (lambda: ModelFactory.new("chainercv2.resnet18", n_classes=7), 32),
+}
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-3), ("mixed", 0.1)])
+@pytest.mark.parametrize("name", MODELS)
+def test_whole_models_give_the_gradients_of_the_cpu(gpu, name, precision, tolerance):
+    def gradients(device, precision):
+        np.random.seed(0)
+        make, size = MODELS[name]
+        classifier = Classifier(make()).to_device(device)
+        classifier.cleargrads()
+        with kernels.using_precision(precision, device.xp), chainer.using_config("train", False):
+            loss = classifier(*device.send([random(2, 3, size, size), np.array([1, 6])]))
+            (256 * loss).backward()
+        assert {param.grad.dtype.name for param in classifier.params()} == {"float32"}
+        return device.xp.concatenate([param.grad.ravel() for param in classifier.params()])
+
+    expected = gradients(chainer.get_device(-1), "fp32")
+    difference = gradients(gpu, precision).get() - expected
+    assert np.linalg.norm(difference) < tolerance * np.linalg.norm(expected)
 
 
 def test_fp32_excludes_tf32_and_tf32_uses_it(gpu, backend):

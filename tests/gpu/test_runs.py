@@ -1,16 +1,19 @@
 """Whole runs with -g 0, on each back end."""
 
 import gc
-import signal
+import re
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
+import yaml
 
 import cvfinetune
 from cvfinetune.cli import main
-from cvfinetune.finetuner import Finetuner
 
 pytestmark = pytest.mark.gpu
+EXAMPLE = Path(__file__).parents[2] / "examples" / "example.py"
 RESNET = "-mt cvmodelz.ResNet18 --input_size 64 -b 9"
 FEATURES = (
     "-e 4 -opt adamw -lr 0.01 --schedule one_cycle --finetune_keywords conv1=0.5 --layer_decay 0.8 "
@@ -23,22 +26,13 @@ def on_gpu(backend):
     return f"-g 0 --backend {backend}"
 
 
-def assert_alike(run, on_cpu, tolerance):
-    for row, expected in zip(run.rows, on_cpu.rows, strict=True):
-        for key in expected.keys() - {"main/accuracy", "val/main/accuracy"}:
-            assert row[key] == pytest.approx(expected[key], rel=tolerance, abs=tolerance), key
-    weights = run.weights()
-    for key, expected in on_cpu.weights().items():
-        np.testing.assert_allclose(weights[key], expected, tolerance, tolerance, err_msg=key)
-
-
 @pytest.mark.parametrize("optimizer", ["sgd", "sgd --nesterov", "rmsprop", "adam"])
-def test_a_run_ends_where_it_does_on_the_cpu(jobs, on_gpu, optimizer):
+def test_a_run_ends_where_it_does_on_the_cpu(jobs, on_gpu, assert_alike, optimizer):
     flags = f"-mt tiny.Plain -lr 0.01 -opt {optimizer}"
     assert_alike(jobs.train(flags, on_gpu), jobs.train(flags), 1e-4)
 
 
-def test_resnet_ends_where_it_does_on_the_cpu(jobs, on_gpu, backend, data_yml):
+def test_resnet_ends_where_it_does_on_the_cpu(jobs, on_gpu, assert_alike, backend, data_yml):
     flags = RESNET, "-e 1 -opt sgd -lr 1e-3"
     run = jobs.train(*flags, on_gpu)
     assert_alike(run, jobs.train(*flags), 2e-3)
@@ -47,32 +41,25 @@ def test_resnet_ends_where_it_does_on_the_cpu(jobs, on_gpu, backend, data_yml):
     np.testing.assert_allclose(here, there, atol=1e-3)
 
 
-def test_groups_and_a_schedule(jobs, on_gpu):
+def test_groups_and_a_schedule(jobs, on_gpu, assert_alike):
     flags = "-mt tiny.Plain --eps 1e-3", FEATURES
     assert_alike(jobs.train(*flags, on_gpu), jobs.train(*flags), 1e-3)
 
 
-class StopsAtStep3(Finetuner):
-    def new_trainer(self, **kwargs):
-        trainer = super().new_trainer(**kwargs)
-        trainer.extend(lambda t: t.updater.iteration == 3 and signal.raise_signal(signal.SIGTERM))
-        return trainer
-
-
 @pytest.mark.parametrize("precision", ["fp32", "mixed"])
 @pytest.mark.parametrize("model", [FEATURES, f"{RESNET} -e 3"], ids=["tiny", "resnet"])
-def test_deterministic_resume_is_exact(jobs, on_gpu, model, precision):
+def test_deterministic_resume_is_exact(jobs, on_gpu, stopping_at, model, precision):
     flags = model, on_gpu, f"--deterministic --precision {precision}"
     unbroken = jobs.train(*flags)
     with pytest.raises(SystemExit):
-        jobs.train("-o run", *flags, cls=StopsAtStep3)
+        jobs.train("-o run", *flags, cls=stopping_at(3))
     resumed = jobs.call(jobs.command("-o run --resume", *flags))  # it chooses algorithms anew
     assert resumed.returncode == 0, resumed.stderr
     assert jobs.at("run").same_weights(unbroken)
     assert jobs.at("run").rows == unbroken.rows
 
 
-def test_mixed_precision_follows_fp32_and_learns(jobs, on_gpu):
+def test_mixed_precision_follows_fp32_and_learns(jobs, on_gpu, assert_alike):
     flags = "-mt tiny.Plain -opt sgd -lr 0.01"
     mixed, full = jobs.train(flags, on_gpu, "--precision mixed"), jobs.train(flags, on_gpu)
     assert_alike(mixed, full, 1e-2)
@@ -94,6 +81,77 @@ def test_out_of_memory_names_the_flags(jobs, on_gpu, gpu):
         pool.set_limit(0)
 
 
-def test_doctor(gpu, capsys):
-    main(["doctor"])
-    assert "cuDNN 9." in capsys.readouterr().out
+@pytest.mark.hub
+def test_the_main_command_on_real_birds(jobs, gpu, shared, assert_alike):
+    """Three species of CUB50, with the hub's ResNet-50."""
+    for name in sorted((shared / "data/cub50/images").iterdir())[:3]:
+        for n, photo in enumerate(sorted(name.iterdir())[:10]):
+            (folder := Path("birds", "train" if n < 8 else "val", name.name)).mkdir(
+                parents=True, exist_ok=True
+            )
+            (folder / photo.name).symlink_to(photo)
+    entry = {"folder": "birds", "annotations": ".", "annotation_type": "FOLDER", "n_classes": 3}
+    config = {"BASE_DIR": ".", "DATA_DIR": ".", "DATASETS": {"CUB200": entry}}
+    Path("data.yml").write_text(yaml.safe_dump(config))
+    flags = "data.yml CUB200 GLOBAL -mt cvmodelz.ResNet50 --input_size 64 --seed 0"
+
+    def example(more):
+        result = jobs.call([sys.executable, EXAMPLE, *f"{flags} {more}".split()], timeout=900)
+        assert result.returncode == 0, result.stderr
+        assert "warning" not in result.stderr
+        return result.stderr
+
+    said = example("-e 3 -g0 -o gpu")
+    assert re.search(
+        r"Back end: cuDNN 9[\d.]+, cuBLAS [\d.]+ \(timed algorithms\), (?!without)", said
+    )
+    assert "--precision mixed" in said
+    example("-e 3 -o cpu")
+    assert_alike(jobs.at("gpu"), jobs.at("cpu"), 5e-3)
+    example("-e 4 -g0 -o gpu --resume")
+    example("-e 4 -o cpu --resume")
+    assert_alike(jobs.at("gpu"), jobs.at("cpu"), 5e-3)
+
+
+def test_fit_predict_and_evaluate_agree_with_the_cpu(jobs, gpu, data_yml, capsys):
+    photos, backbone = data_yml.parent, jobs.train("-mt tiny.Steady -e 1").path / "clf_final.npz"
+    for name, device in (("gpu", "0"), ("cpu", "-1")):
+        main(
+            [
+                "fit",
+                str(photos),
+                "-mt",
+                "tiny.Steady",
+                "--weights",
+                str(backbone),
+                "-g",
+                device,
+                "-o",
+                name,
+            ]
+        )
+    record, on_cpu = jobs.at("gpu").yaml("fit.yml"), jobs.at("cpu").yaml("fit.yml")
+    assert record["plan"]["precision"] == "mixed"
+    assert len(record["tried"]) > 1
+    for tried, expected in zip(record["tried"], on_cpu["tried"], strict=True):
+        assert tried["accuracy"] == expected["accuracy"]
+        assert tried["loss"] == pytest.approx(expected["loss"], abs=0.02)
+    printed = {}
+    for device in ("0", "-1"):
+        capsys.readouterr()
+        main(["predict", "gpu", str(photos / "val"), "-g", device])
+        main(["evaluate", "gpu", "-g", device])
+        printed[device] = re.sub(r"(\.\d\d)\d+", r"\1", capsys.readouterr().out)
+    assert printed["0"] == printed["-1"]
+
+
+@pytest.mark.parametrize("precision", ["fp32", "mixed"])
+def test_two_ranks_end_where_they_do_on_the_cpu(
+    jobs, emulated, assert_alike, monkeypatch, precision
+):
+    monkeypatch.setenv("EMULATED_GPU_COUNT", "2")
+    flags = "-mt tiny.Steady -b 3 -e 3 -opt sgd --grad_clip 1 --ema -j 0"
+    for more in (f"-o gpu -g 0 1 --precision {precision}", "-o cpu"):
+        result = jobs.call(["mpiexec", "-n", "2", *jobs.command(flags, more)])
+        assert result.returncode == 0, result.stderr
+    assert_alike(jobs.at("gpu"), jobs.at("cpu"), 1e-4 if precision == "fp32" else 1e-2)

@@ -23,7 +23,7 @@ def test_sound_kernels_pass_with_or_without_a_gpu(capsys, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     main(["doctor"])
     report = capsys.readouterr().out
-    assert re.search(r"oneDNN 3.*\n +fp32: (\d+) of \1 kernels agree .* on this back end", report)
+    assert re.search(r"oneDNN 3.*\n +fp32\n( +\w+ +\d+ cases? agrees? to .*\n){5}", report)
     assert re.search(r"GPU 0\n  Not available. .*(cuda12|nvidia-smi)", report)
     assert report.endswith("No kernel failed.\n")
 

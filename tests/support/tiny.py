@@ -43,7 +43,17 @@ class Plain(Net):
     normalised = False
 
 
+class Steady(Net):
+    """Normalisation but no dropout, so that its step can be a CUDA graph."""
+
+    replayable = True
+
+    def stages(self):
+        return [stage for stage in super().stages() if stage.name != "dropout"]
+
+
 ModelFactory.register("tiny.Net", Net)
+ModelFactory.register("tiny.Steady", Steady)
 ModelFactory.register("tiny.Plain", Plain)
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Hashable
 from ctypes import byref, c_int
 from typing import Any
 
@@ -23,11 +24,16 @@ _MOST_ALGORITHMS = 16  # there are eight, each with and without tensor cores
 _POINTWISE = Window((1, 1), (1, 1), (0, 0))
 Shape = tuple[int, ...]
 
+_timed: dict[Hashable, tuple[int, int]] = {}  # for a layer's pass: a batch size, and the fastest
+
 
 class _Pass:
     """One direction of one convolution. cuDNN takes all three as (a, b, convolution, result)."""
 
-    def __init__(self, direction: str, descriptors: tuple[Any, ...], deterministic: bool) -> None:
+    def __init__(
+        self, direction: str, descriptors: tuple[Any, ...], deterministic: bool, layer: Hashable
+    ) -> None:
+        self._layer = layer, direction
         self._name, self._descriptors = f"Convolution{direction}", descriptors
         needs = {}  # the workspace of each usable algorithm, the most promising first
         for result in self._ranking(f"Get{self._name}Algorithm_v7", *descriptors):
@@ -50,8 +56,14 @@ class _Pass:
         output = result_is, result.data.ptr
         if not self._settled:
             self._settled = True
-            with contextlib.suppress(MemoryError, Refused):  # the most promising one stays
-                self._time(*inputs, *output)
+            n_images = len(a if self._name == "ConvolutionForward" else b)
+            timed_with, winner = _timed.get(self._layer, (0, None))
+            if n_images <= timed_with and winner in self._needs:  # such as a short last batch
+                self._algorithm = winner
+            else:
+                with contextlib.suppress(MemoryError, Refused):  # the most promising one stays
+                    self._time(*inputs, *output)
+                    _timed[self._layer] = n_images, self._algorithm
         space = cupy.empty(self._needs[self._algorithm], np.uint8)
         method = self._algorithm, space.data.ptr, space.size
         call(self._name, handle(), ONE, *inputs, *method, ZERO, *output)
@@ -82,8 +94,9 @@ def _plan(
         w = _cudnn.filters((out_channels, x_shape[1] // window.groups, *window.size), dtype)
         moves = _cudnn.convolution(window, dtype, how.precision == "tf32")
         operands = (x, w, moves, y), (w, y, moves, x), (x, y, moves, w)
+        layer = device, x_shape[1:], out_channels, dtype, window, how
         return {
-            direction: _Pass(direction, descriptors, how.deterministic)
+            direction: _Pass(direction, descriptors, how.deterministic, layer)
             for direction, descriptors in zip(_cudnn.DIRECTIONS, operands, strict=True)
         }
     except Refused as reason:
