@@ -1,5 +1,6 @@
 """Checks the paths that its one argument names, and prints a line for each case and finding."""
 
+import faulthandler
 import functools
 import json
 import sys
@@ -11,7 +12,7 @@ import chainer
 from cvfinetune import kernels
 from cvfinetune._checks import _step, _units
 from cvfinetune.kernels._cards import Card, cudnn_for_old_cards, install_command
-from cvfinetune.kernels._examination import MARK, Finding
+from cvfinetune.kernels._examination import MARK, PATIENCE_SECONDS, Finding
 from cvfinetune.kernels._verdicts import assuming
 
 _FEWEST_FOR_LARGE_CASES = 4  # multiprocessors; with fewer they would take minutes
@@ -19,9 +20,11 @@ _FEWEST_FOR_LARGE_CASES = 4  # multiprocessors; with fewer they would take minut
 
 def _say(**message: Any) -> None:
     print(MARK + json.dumps(message), flush=True)
+    faulthandler.dump_traceback_later(PATIENCE_SECONDS, exit=True)  # also ends a hung kernel
 
 
 def main(gpu: int, backend: str, precision: str, passed: list[str], paths: list[str]) -> None:
+    _say()
     device = chainer.get_device(gpu)
     device.use()
     card = Card.numbered(gpu) if gpu >= 0 else None

@@ -127,7 +127,8 @@ def _trained(device: Any, precision: str, large: bool, graph: bool) -> dict[str,
             images = rng.random((n, 3, side, side), np.float32)
             update(classifier, *device.send([images, rng.integers(_CLASSES, size=n)]))
     update.settle()
-    if graph and not (update._gpu_step and update._gpu_step.replay.is_recorded):
+    replay = update._gpu_step and update._gpu_step.replay
+    if graph and not (replay and replay.is_recorded):
         raise RuntimeError("no step was recorded")
     return state_of(classifier)
 

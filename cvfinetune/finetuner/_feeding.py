@@ -64,7 +64,7 @@ class LoaderWatch:
     def __call__(self, waited: float) -> None:
         self._batches += 1
         before, self._latest = self._latest, time.perf_counter()
-        follows_validation = self._loader.previous_epoch_detail == int(self._loader.epoch_detail)
+        follows_validation = (self._loader.previous_epoch_detail or 0) % 1 == 0
         if self._batches <= _SKIPPED_BATCHES or follows_validation:
             return
         self._seconds += self._latest - before

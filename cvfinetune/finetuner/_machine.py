@@ -74,7 +74,9 @@ def select_device(options: Options, ranks: Ranks, *precisions: str) -> chainer.b
     if max(ids) >= count:
         raise UserError(f"{flag}: this machine's GPUs are 0 to {count - 1}.")
     with kernels.using_backend(options.backend, required=False):
-        return open_gpu(ids[ranks.local_rank % len(ids)], *precisions)
+        device = open_gpu(ids[ranks.local_rank % len(ids)], *precisions)
+    device.use()
+    return device
 
 
 def _isolated(ranks: Ranks) -> bool:

@@ -69,7 +69,7 @@ def has_bfloat16(xp: ModuleType) -> bool:
 
 
 def open_gpu(gpu: int, *precisions: str) -> chainer.backend.Device:
-    """Makes a GPU the current one, or says why it cannot be had.
+    """The device of a GPU's id, or an error that says why it cannot be had.
 
     The checks that its precisions need come first, since some clusters allow a card one process.
     """
@@ -78,9 +78,7 @@ def open_gpu(gpu: int, *precisions: str) -> chainer.backend.Device:
         for precision in precisions:
             refuse_missing_precision(precision, gpu)
             left_out(gpu, precision)
-    device = chainer.get_device(gpu)
-    device.use()
-    return device
+    return chainer.get_device(gpu)
 
 
 def takes_fast_path(path: str, xp: ModuleType) -> bool:

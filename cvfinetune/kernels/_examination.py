@@ -12,7 +12,7 @@ from typing import NamedTuple
 import cvfinetune
 
 MARK = "cvfinetune check: "  # libraries print too
-_PATIENCE_SECONDS = 600
+PATIENCE_SECONDS = 120  # for one case
 _FROM_OUTSIDE = ("SIGKILL", "SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1")
 
 
@@ -46,13 +46,10 @@ def _ask_child(request: list[object], paths: Sequence[str]) -> list[Finding]:
             command,
             stdin=subprocess.DEVNULL,
             capture_output=True,
-            timeout=_PATIENCE_SECONDS,
             env=environment,
             check=False,
         )
         printed, complaints, status = child.stdout, child.stderr, child.returncode
-    except subprocess.TimeoutExpired as late:
-        printed, complaints, status = late.stdout or b"", b"", None
     except OSError as error:
         printed, complaints, status = b"", str(error).encode(), 1
 
@@ -69,16 +66,14 @@ def _ask_child(request: list[object], paths: Sequence[str]) -> list[Finding]:
     if case is None:
         problem = f"its check could not start ({how})"
         return [Finding(path, problem, is_conclusive=False) for path in paths]
-    from_outside = (
-        status is not None and status < 0 and signal.Signals(-status).name in _FROM_OUTSIDE
-    )
+    from_outside = status < 0 and signal.Signals(-status).name in _FROM_OUTSIDE
     problem = f"CRASHED at {case} ({how})"
     return [*found, Finding(paths[len(found)], problem, is_conclusive=not from_outside)]
 
 
-def _ending(status: int | None, complaints: bytes) -> str:
-    if status is None:
-        return f"no answer in {_PATIENCE_SECONDS} s"
+def _ending(status: int, complaints: bytes) -> str:
+    if b"Timeout (" in complaints:  # from faulthandler
+        return f"no answer in {PATIENCE_SECONDS} s"
     if status < 0:
         return str(signal.strsignal(-status))
     return complaints.decode(errors="replace").strip().rpartition("\n")[2] or f"status {status}"

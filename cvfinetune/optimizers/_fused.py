@@ -6,7 +6,6 @@ and the host follows as each update's decision arrives.
 """
 
 import collections
-import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -266,7 +265,8 @@ def _tensor_settings(rule: chainer.UpdateRule, decay: float) -> TensorSettings:
         moments = (given.get(name, 0) for name in ("momentum", "alpha", "eps"))
         return TensorSettings(given["lr"], decay, *moments)
     names = "beta1", "beta2", "eps", "eta", "weight_decay_rate"
-    adam = functools.partial(TensorSettings, given["alpha"], decay, *map(given.get, names))
+    settings = TensorSettings(given["alpha"], decay, *(given[name] for name in names))
     if not given["adabound"]:
-        return adam()
-    return adam(given["final_lr"] * given["alpha"] / rule.initial_alpha, given["gamma"])
+        return settings
+    final_rate = given["final_lr"] * given["alpha"] / rule.initial_alpha
+    return settings._replace(final_rate=final_rate, bound_speed=given["gamma"])

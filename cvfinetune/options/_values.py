@@ -22,6 +22,10 @@ class DefaultJobs(int):
     """The worker count of a user who gave none. On a GPU it may give way to another."""
 
 
+for _dumper in (yaml.SafeDumper, yaml.Dumper):  # scripts write their parser's result to a file
+    _dumper.add_representer(DefaultJobs, lambda dumper, jobs: dumper.represent_int(int(jobs)))
+
+
 class DefaultOutput(str):
     """An output folder that the user did not name, and that may give way to another."""
 

@@ -62,6 +62,7 @@ def test_a_wrong_kernel_and_a_crash_end_in_one_warning_and_a_right_result(
         assert_alike(jobs.at("gpu"), on_cpu, 1e-4)
 
 
+@pytest.mark.slow
 def test_doctor_shows_and_renews_the_verdicts(jobs, verdicts):
     assert "warning" not in train(jobs)
     (file,) = verdicts.glob("*.json")
@@ -78,6 +79,7 @@ def test_doctor_shows_and_renews_the_verdicts(jobs, verdicts):
     assert not re.search("warning|Checking", train(jobs))
 
 
+@pytest.mark.slow
 def test_a_damaged_verdict_and_another_card_are_checked_anew(jobs, emulated, verdicts, monkeypatch):
     train(jobs)
     (file,) = verdicts.glob("*.json")
@@ -87,6 +89,7 @@ def test_a_damaged_verdict_and_another_card_are_checked_anew(jobs, emulated, ver
     assert "Checking the fast paths on Another GPU" in train(jobs)
 
 
+@pytest.mark.slow
 def test_a_check_that_cannot_start_is_not_remembered(jobs, verdicts, customize, assert_alike):
     customize("import os, sys\nif 'cvfinetune._checks' in sys.orig_argv: os._exit(3)")
     said = train(jobs)
@@ -96,6 +99,7 @@ def test_a_check_that_cannot_start_is_not_remembered(jobs, verdicts, customize, 
     assert_alike(jobs.at("gpu"), jobs.train(FLAGS), 1e-4)
 
 
+@pytest.mark.slow
 def test_backend_chainer_checks_nothing(jobs, verdicts):
     assert "Back end: Chainer (as asked)" in train(jobs, "--backend chainer")
     assert not verdicts.exists()

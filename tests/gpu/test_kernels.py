@@ -80,6 +80,7 @@ MODELS = {
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-3), ("mixed", 0.1)])
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow
 def test_whole_models_give_the_gradients_of_the_cpu(gpu, name, precision, tolerance):
     def gradients(device, precision):
         np.random.seed(0)
@@ -111,6 +112,7 @@ def test_fp32_excludes_tf32_and_tf32_uses_it(gpu, backend):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "mixed"])
+@pytest.mark.slow
 def test_deterministic_gradients_repeat_to_the_bit(gpu, backend, precision):
     unit = chainer.ChainList(L.Convolution2D(64, 64, 3, 2, 1), L.BatchNormalization(64))
     unit.to_device(gpu)

@@ -27,11 +27,13 @@ def on_gpu(backend):
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "sgd --nesterov", "rmsprop", "adam"])
+@pytest.mark.slow
 def test_a_run_ends_where_it_does_on_the_cpu(jobs, on_gpu, assert_alike, optimizer):
     flags = f"-mt tiny.Plain -lr 0.01 -opt {optimizer}"
     assert_alike(jobs.train(flags, on_gpu), jobs.train(flags), 1e-4)
 
 
+@pytest.mark.slow
 def test_resnet_ends_where_it_does_on_the_cpu(jobs, on_gpu, assert_alike, backend, data_yml):
     flags = RESNET, "-e 1 -opt sgd -lr 1e-3"
     run = jobs.train(*flags, on_gpu)
@@ -48,6 +50,7 @@ def test_groups_and_a_schedule(jobs, on_gpu, assert_alike):
 
 @pytest.mark.parametrize("precision", ["fp32", "mixed"])
 @pytest.mark.parametrize("model", [FEATURES, f"{RESNET} -e 3"], ids=["tiny", "resnet"])
+@pytest.mark.slow
 def test_deterministic_resume_is_exact(jobs, on_gpu, stopping_at, model, precision):
     flags = model, on_gpu, f"--deterministic --precision {precision}"
     unbroken = jobs.train(*flags)
@@ -59,6 +62,7 @@ def test_deterministic_resume_is_exact(jobs, on_gpu, stopping_at, model, precisi
     assert jobs.at("run").rows == unbroken.rows
 
 
+@pytest.mark.slow
 def test_mixed_precision_follows_fp32_and_learns(jobs, on_gpu, assert_alike):
     flags = "-mt tiny.Plain -opt sgd -lr 0.01"
     mixed, full = jobs.train(flags, on_gpu, "--precision mixed"), jobs.train(flags, on_gpu)
@@ -81,18 +85,23 @@ def test_out_of_memory_names_the_flags(jobs, on_gpu, gpu):
         pool.set_limit(0)
 
 
-@pytest.mark.hub
-def test_the_main_command_on_real_birds(jobs, gpu, shared, assert_alike):
-    """Three species of CUB50, with the hub's ResNet-50."""
-    for name in sorted((shared / "data/cub50/images").iterdir())[:3]:
-        for n, photo in enumerate(sorted(name.iterdir())[:10]):
-            (folder := Path("birds", "train" if n < 8 else "val", name.name)).mkdir(
-                parents=True, exist_ok=True
-            )
+@pytest.fixture
+def birds(jobs, shared):
+    """A folder with 30 photos of three species of CUB50, and a data.yml beside it."""
+    for species in sorted((shared / "data/cub50/images").iterdir())[:3]:
+        for n, photo in enumerate(sorted(species.iterdir())[:10]):
+            folder = Path("birds", "train" if n < 8 else "val", species.name)
+            folder.mkdir(parents=True, exist_ok=True)
             (folder / photo.name).symlink_to(photo)
     entry = {"folder": "birds", "annotations": ".", "annotation_type": "FOLDER", "n_classes": 3}
     config = {"BASE_DIR": ".", "DATA_DIR": ".", "DATASETS": {"CUB200": entry}}
     Path("data.yml").write_text(yaml.safe_dump(config))
+    return "birds"
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+def test_the_main_command_on_real_birds(jobs, gpu, birds, assert_alike):
     flags = "data.yml CUB200 GLOBAL -mt cvmodelz.ResNet50 --input_size 64 --seed 0"
 
     def example(more):
@@ -101,16 +110,35 @@ def test_the_main_command_on_real_birds(jobs, gpu, shared, assert_alike):
         assert "warning" not in result.stderr
         return result.stderr
 
-    said = example("-e 3 -g0 -o gpu")
-    assert re.search(
-        r"Back end: cuDNN 9[\d.]+, cuBLAS [\d.]+ \(timed algorithms\), (?!without)", said
-    )
+    said = example("-e 1 -g0 -o gpu")
+    assert re.search(r"cuDNN 9[\d.]+, cuBLAS [\d.]+ \(timed algorithms\), (?!without)", said)
     assert "--precision mixed" in said
-    example("-e 3 -o cpu")
-    assert_alike(jobs.at("gpu"), jobs.at("cpu"), 5e-3)
+    example("-e 1 -o cpu")
+    assert_alike(jobs.at("gpu"), jobs.at("cpu"), 1e-3)
+
+    # Rounding grows with each step here: by the third, the CPU's two back ends are 3e-3 apart.
     example("-e 4 -g0 -o gpu --resume")
     example("-e 4 -o cpu --resume")
-    assert_alike(jobs.at("gpu"), jobs.at("cpu"), 5e-3)
+    ours, expected = ([row["main/loss"] for row in jobs.at(name).log] for name in ("gpu", "cpu"))
+    assert ours == pytest.approx(expected, rel=1e-2)
+    assert ours[-1] < ours[0] - 0.03
+
+
+def assert_same_trials(jobs):
+    record, on_cpu = jobs.at("gpu").yaml("fit.yml"), jobs.at("cpu").yaml("fit.yml")
+    assert record["plan"]["precision"] == "mixed"
+    assert len(record["tried"]) > 1
+    for tried, expected in zip(record["tried"], on_cpu["tried"], strict=True):
+        assert tried["accuracy"] == expected["accuracy"]
+        assert tried["loss"] == pytest.approx(expected["loss"], abs=0.02)
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+def test_fit_on_real_birds(jobs, gpu, birds):
+    main(["fit", birds, "--input_size", "56", "-g0", "-o", "gpu"])
+    main(["fit", birds, "--input_size", "56", "--precision", "fp32", "-o", "cpu"])
+    assert_same_trials(jobs)
 
 
 def test_fit_predict_and_evaluate_agree_with_the_cpu(jobs, gpu, data_yml, capsys):
@@ -130,12 +158,7 @@ def test_fit_predict_and_evaluate_agree_with_the_cpu(jobs, gpu, data_yml, capsys
                 name,
             ]
         )
-    record, on_cpu = jobs.at("gpu").yaml("fit.yml"), jobs.at("cpu").yaml("fit.yml")
-    assert record["plan"]["precision"] == "mixed"
-    assert len(record["tried"]) > 1
-    for tried, expected in zip(record["tried"], on_cpu["tried"], strict=True):
-        assert tried["accuracy"] == expected["accuracy"]
-        assert tried["loss"] == pytest.approx(expected["loss"], abs=0.02)
+    assert_same_trials(jobs)
     printed = {}
     for device in ("0", "-1"):
         capsys.readouterr()
@@ -146,6 +169,7 @@ def test_fit_predict_and_evaluate_agree_with_the_cpu(jobs, gpu, data_yml, capsys
 
 
 @pytest.mark.parametrize("precision", ["fp32", "mixed"])
+@pytest.mark.slow
 def test_two_ranks_end_where_they_do_on_the_cpu(
     jobs, emulated, assert_alike, monkeypatch, precision
 ):

@@ -44,3 +44,16 @@ def test_a_model_trains_saves_loads_and_predicts_the_same(name, tmp_path):
     weights.load_into(loaded, keep_head=True)
     assert np.isfinite(expected).all()
     np.testing.assert_array_equal(predict(loaded, images[:1]), expected, strict=True)
+
+
+def test_top5_breaks_ties_by_row_and_counts_nan_as_a_miss():
+    classifier = Classifier(ModelFactory.new("tiny.Plain", n_classes=8))
+    scores = np.random.default_rng(0).integers(3, size=(200, 8)).astype("f")
+    labels = np.arange(200) % 8
+    best = np.argsort(-scores, axis=1, kind="stable")[:, :5]
+    for values, expected in (
+        (scores, (best == labels[:, None]).any(1).mean()),
+        (scores * np.nan, 0),
+    ):
+        found = classifier.evaluations(chainer.Variable(values), labels)
+        assert found["top5_accuracy"] == expected

@@ -1,6 +1,7 @@
 import sys
 
 import pytest
+import yaml
 from cvargparse import Arg
 
 from cvfinetune.errors import UserError
@@ -21,6 +22,11 @@ def test_the_old_defaults():
         "augmentations": ["random_crop", "random_flip", "color_jitter"], "seed": None,
     }  # fmt: skip
     assert {name: getattr(parse(), name) for name in old} == old
+
+
+def test_a_script_can_write_the_result_as_yaml():
+    values = vars(parse("--input_size 32 -o run"))
+    assert yaml.safe_load(yaml.safe_dump(values)) == yaml.safe_load(yaml.dump(values)) == values
 
 
 def test_values():

@@ -32,7 +32,7 @@ class Graph(Generic[T]):
         collects = gc.isenabled()
         gc.disable()  # freeing an earlier graph would end the recording
         try:
-            with cupy.cuda.Stream(non_blocking=True) as stream:
+            with _recording_stream() as stream:
                 stream.begin_capture()
                 try:
                     with cupy.cuda.using_allocator(pool.malloc):
@@ -52,6 +52,12 @@ class Graph(Generic[T]):
                 own[...] = given
         self._graph.launch()
         return self._result
+
+
+@cupy.memoize(for_each_device=True)
+def _recording_stream() -> cupy.cuda.Stream:
+    """The default stream cannot record. This one stays, since cuDNN's handle remembers it."""
+    return cupy.cuda.Stream(non_blocking=True)
 
 
 def has_room_for_graph(more_bytes: int) -> bool:

@@ -26,7 +26,7 @@ class _Operand(NamedTuple):
 
     def layout(self) -> c_void_p:
         *stack, rows, columns = self.shape
-        attributes = {}
+        attributes: dict[int, Any] = {}
         if stack:
             attributes[lt.MATRIX_LAYOUT_BATCH_COUNT] = c_int(*stack)
             attributes[lt.MATRIX_LAYOUT_STRIDED_BATCH_OFFSET] = c_int64(rows * columns)
