@@ -21,6 +21,7 @@ from cvfinetune.kernels.cuda._products import product
 # A constant, since a limit that followed the free memory would make the bits depend on that.
 _WORKSPACE_BYTES = 2**30
 _MOST_ALGORITHMS = 16  # there are eight, each with and without tensor cores
+_MOST_ROWS = 32 * 65535  # more could pass the limit of a grid in cuBLAS's kernels
 _POINTWISE = Window((1, 1), (1, 1), (0, 0))
 Shape = tuple[int, ...]
 
@@ -110,9 +111,10 @@ def _pass(direction: str, x_shape: Shape, y: cupy.ndarray, window: Window) -> _P
     return plan[direction]
 
 
-def _is_product(window: Window) -> bool:
+def _is_product(window: Window, image: cupy.ndarray) -> bool:
     """Over channels-last pixels, a 1x1 convolution is a matrix product."""
-    return window == _POINTWISE and has_passed("products")
+    fits = image.size // image.shape[1] <= _MOST_ROWS
+    return window == _POINTWISE and fits and has_passed("products")
 
 
 def filters(w: cupy.ndarray, dtype: np.dtype, kept: dict[Any, Any] | None) -> cupy.ndarray:
@@ -132,7 +134,7 @@ def convolve(
     kept: dict[Any, Any] | None,
 ) -> cupy.ndarray:
     y = empty_image((len(x), len(w), *window.output_size(x.shape)), x.dtype)
-    if _is_product(window):
+    if _is_product(window, x):
         product(pixels(x), pixels(w).T, y.dtype, out=pixels(y))
     else:
         _pass("Forward", x.shape, y, window)(x, w, y)
@@ -143,7 +145,7 @@ def convolve_input_gradient(
     gy: cupy.ndarray, w: cupy.ndarray, window: Window, x_shape: Shape, plus: cupy.ndarray | None
 ) -> cupy.ndarray:
     gx = empty_image(x_shape, gy.dtype)
-    if _is_product(window):
+    if _is_product(window, gy):
         earlier = None if plus is None else pixels(plus)
         product(pixels(gy), pixels(w), gx.dtype, plus=earlier, out=pixels(gx))
         return gx
@@ -153,7 +155,7 @@ def convolve_input_gradient(
 
 def convolve_weight_gradient(gy: cupy.ndarray, x: cupy.ndarray, window: Window) -> cupy.ndarray:
     shape = (gy.shape[1], x.shape[1] // window.groups, *window.size)
-    if _is_product(window):
+    if _is_product(window, gy):
         return product(pixels(gy).T, pixels(x), np.dtype(np.float32)).reshape(shape)
     gw = empty_image(shape, x.dtype)
     _pass("BackwardFilter", x.shape, gy, window)(x, gy, gw)
