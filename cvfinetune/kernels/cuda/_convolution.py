@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Hashable
 from ctypes import byref, c_int
 from typing import Any
 
@@ -20,14 +21,20 @@ from cvfinetune.kernels.cuda._products import product
 # A constant, since a limit that followed the free memory would make the bits depend on that.
 _WORKSPACE_BYTES = 2**30
 _MOST_ALGORITHMS = 16  # there are eight, each with and without tensor cores
+_MOST_ROWS = 32 * 65535  # more could pass the limit of a grid in cuBLAS's kernels
 _POINTWISE = Window((1, 1), (1, 1), (0, 0))
 Shape = tuple[int, ...]
+
+_timed: dict[Hashable, tuple[int, int]] = {}  # for a layer's pass: a batch size, and the fastest
 
 
 class _Pass:
     """One direction of one convolution. cuDNN takes all three as (a, b, convolution, result)."""
 
-    def __init__(self, direction: str, descriptors: tuple[Any, ...], deterministic: bool) -> None:
+    def __init__(
+        self, direction: str, descriptors: tuple[Any, ...], deterministic: bool, layer: Hashable
+    ) -> None:
+        self._layer = layer, direction
         self._name, self._descriptors = f"Convolution{direction}", descriptors
         needs = {}  # the workspace of each usable algorithm, the most promising first
         for result in self._ranking(f"Get{self._name}Algorithm_v7", *descriptors):
@@ -50,8 +57,14 @@ class _Pass:
         output = result_is, result.data.ptr
         if not self._settled:
             self._settled = True
-            with contextlib.suppress(MemoryError, Refused):  # the most promising one stays
-                self._time(*inputs, *output)
+            n_images = len(a if self._name == "ConvolutionForward" else b)
+            timed_with, winner = _timed.get(self._layer, (0, None))
+            if n_images <= timed_with and winner in self._needs:  # such as a short last batch
+                self._algorithm = winner
+            else:
+                with contextlib.suppress(MemoryError, Refused):  # the most promising one stays
+                    self._time(*inputs, *output)
+                    _timed[self._layer] = n_images, self._algorithm
         space = cupy.empty(self._needs[self._algorithm], np.uint8)
         method = self._algorithm, space.data.ptr, space.size
         call(self._name, handle(), ONE, *inputs, *method, ZERO, *output)
@@ -82,8 +95,9 @@ def _plan(
         w = _cudnn.filters((out_channels, x_shape[1] // window.groups, *window.size), dtype)
         moves = _cudnn.convolution(window, dtype, how.precision == "tf32")
         operands = (x, w, moves, y), (w, y, moves, x), (x, y, moves, w)
+        layer = device, x_shape[1:], out_channels, dtype, window, how
         return {
-            direction: _Pass(direction, descriptors, how.deterministic)
+            direction: _Pass(direction, descriptors, how.deterministic, layer)
             for direction, descriptors in zip(_cudnn.DIRECTIONS, operands, strict=True)
         }
     except Refused as reason:
@@ -97,9 +111,10 @@ def _pass(direction: str, x_shape: Shape, y: cupy.ndarray, window: Window) -> _P
     return plan[direction]
 
 
-def _is_product(window: Window) -> bool:
+def _is_product(window: Window, image: cupy.ndarray) -> bool:
     """Over channels-last pixels, a 1x1 convolution is a matrix product."""
-    return window == _POINTWISE and has_passed("products")
+    fits = image.size // image.shape[1] <= _MOST_ROWS
+    return window == _POINTWISE and fits and has_passed("products")
 
 
 def filters(w: cupy.ndarray, dtype: np.dtype, kept: dict[Any, Any] | None) -> cupy.ndarray:
@@ -119,7 +134,7 @@ def convolve(
     kept: dict[Any, Any] | None,
 ) -> cupy.ndarray:
     y = empty_image((len(x), len(w), *window.output_size(x.shape)), x.dtype)
-    if _is_product(window):
+    if _is_product(window, x):
         product(pixels(x), pixels(w).T, y.dtype, out=pixels(y))
     else:
         _pass("Forward", x.shape, y, window)(x, w, y)
@@ -130,7 +145,7 @@ def convolve_input_gradient(
     gy: cupy.ndarray, w: cupy.ndarray, window: Window, x_shape: Shape, plus: cupy.ndarray | None
 ) -> cupy.ndarray:
     gx = empty_image(x_shape, gy.dtype)
-    if _is_product(window):
+    if _is_product(window, gy):
         earlier = None if plus is None else pixels(plus)
         product(pixels(gy), pixels(w), gx.dtype, plus=earlier, out=pixels(gx))
         return gx
@@ -140,7 +155,7 @@ def convolve_input_gradient(
 
 def convolve_weight_gradient(gy: cupy.ndarray, x: cupy.ndarray, window: Window) -> cupy.ndarray:
     shape = (gy.shape[1], x.shape[1] // window.groups, *window.size)
-    if _is_product(window):
+    if _is_product(window, gy):
         return product(pixels(gy).T, pixels(x), np.dtype(np.float32)).reshape(shape)
     gw = empty_image(shape, x.dtype)
     _pass("BackwardFilter", x.shape, gy, window)(x, gy, gw)
