@@ -42,7 +42,8 @@ class Plan:
 
     @classmethod
     def of(cls, stored: dict[str, Any]) -> Self:
-        return cls(**stored | {"trials": [Trial(**trial) for trial in stored["trials"]]})
+        trials = [Trial(**trial) for trial in stored["trials"]]
+        return cls(stored["input_size"], stored["precision"], trials)
 
 
 def ladder(model: Model, n_train: float, n_photos: int) -> list[Trial]:

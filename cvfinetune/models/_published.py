@@ -33,6 +33,7 @@ def read_architecture(path: Path, source: str) -> Architecture:
                 raise NotImplementedError(f"the model_args {arguments}")
             if kind in timm_names:
                 return {timm_names[kind]: {}}
+            kind += " of another depth" * (kind in config_types())
         except NotImplementedError as error:
             kind = f"{kind} with {error}"
     raise UserError(

@@ -14,7 +14,7 @@ import safetensors.numpy
 import cvfinetune
 from cvfinetune.cli import main
 from cvfinetune.errors import UserError
-from cvfinetune.models import Model, ModelFactory, Stage
+from cvfinetune.models import Classifier, Model, ModelFactory, Stage
 
 SEEN = []  # the tokens of the batches that reach the last block
 
@@ -114,3 +114,12 @@ def test_it_can_refuse_a_config(photos):
     Path("hub/config.json").write_text(json.dumps({"model_type": "tokens", "hidden_act": "gelu"}))
     with pytest.raises(UserError, match="tokens with hidden_act gelu"):
         ModelFactory.new("hub")
+
+
+def test_an_architecture_as_release_1_0_stored_it_opens(jobs, monkeypatch):
+    model = ModelFactory.new("tiny.Net", n_classes=2)
+    stored = {"model_type": "some/hub-id", "architecture": {"registered": "tiny.Net"}}
+    described = model.description() | stored
+    monkeypatch.setattr(model, "description", lambda: described)
+    Classifier(model).save("old.npz")
+    assert np.array_equal(cvfinetune.load("old.npz").model.fc.W.array, model.fc.W.array)

@@ -1,7 +1,5 @@
 """The CPU back end: float32 NumPy arrays, channels-last, on oneDNN. See `_protocol.Backend`."""
 
-# ruff: noqa: F401 (the imported functions are the back end)
-
 import numpy as np
 
 from cvfinetune.kernels import _half
