@@ -13,6 +13,9 @@ from mkdocs.structure.files import File, InclusionLevel
 ROOT = Path(__file__).parent.parent
 LINK = re.compile(r"(?<=\]\()(?!\w+:)[^)#\s]+")
 MODULE_ROW = re.compile(r"^\| `(cvfinetune[\w.]*)`", re.MULTILINE)
+# A module imports these only when they are asked for, so mkdocstrings does not find them there.
+LAZY = {"cvfinetune.finetuner": ["legacy.DefaultFinetuner", "legacy.MPIFinetuner"]}
+MEMBER = "::: cvfinetune.{}\n    options: {{heading_level: 2, show_root_full_path: false}}"
 
 
 def modules():
@@ -54,7 +57,7 @@ def on_files(files, config):
         files.append(File.generated(config, page, content=text, inclusion=inclusion))
 
     for name in modules():
-        add(f"api/{name}.md", f"::: {name}")
+        add(f"api/{name}.md", "\n\n".join([f"::: {name}", *map(MEMBER.format, LAZY.get(name, ()))]))
     waiting = ["README.md", *(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
     for path in waiting:
         if path.endswith(".md"):

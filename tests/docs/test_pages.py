@@ -5,6 +5,7 @@ line before a block changes that: `<!-- not run -->`, or `<!-- interrupted -->` 
 """
 
 import argparse
+import importlib
 import os
 import re
 import runpy
@@ -143,11 +144,14 @@ def build_site(config, site):
     return subprocess.run(command, capture_output=True, text=True, check=False, env=quiet)
 
 
-def test_the_site_builds(tmp_path):
+def test_the_site_builds_and_shows_every_public_name(tmp_path):
     done = build_site(ROOT / "mkdocs.yml", tmp_path)
     assert done.returncode == 0, done.stderr
-    page = (tmp_path / "api/cvfinetune.schedules.html").read_text(encoding="utf-8")
-    assert all(f'id="cvfinetune.schedules.{n}"' in page for n in cvfinetune.schedules.__all__)
+    pages = list(tmp_path.glob("api/*.html"))
+    assert pages
+    for page in pages:
+        shown = re.findall(r'<h2 id="[\w.]+\.(\w+)"', page.read_text(encoding="utf-8"))
+        assert set(importlib.import_module(page.stem).__all__) <= {*shown, "__version__"}
 
 
 def test_the_site_refuses_broken_links_and_anchors(tmp_path):
