@@ -121,6 +121,7 @@ class Loader(chainer.dataset.Iterator):
 
     @property
     def epoch_detail(self) -> float:
+        """The epochs done, with the share of the present one."""
         return self.epoch + self.current_position / max(self._epoch_size, 1)
 
     @property

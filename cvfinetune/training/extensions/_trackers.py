@@ -139,6 +139,7 @@ class SacredReport(_Tracker):
 
 
 def mongodb_credentials() -> dict[str, str | None]:
+    """MongoDB's login, from $MONGODB_USER_NAME, $MONGODB_PASSWORD and $MONGODB_DB_NAME."""
     names = {"user": "USER_NAME", "password": "PASSWORD", "db_name": "DB_NAME"}
     return {key: os.environ.get(f"MONGODB_{name}") for key, name in names.items()}
 
