@@ -24,7 +24,8 @@ markdown_extensions:
   - toc: { permalink: true }
 
 plugins:
-  - search
+  - search:
+      enabled: !ENV [SITE_SEARCH, true] # the tests save its time
   - mkdocstrings:
       handlers:
         python:

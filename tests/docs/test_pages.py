@@ -5,6 +5,7 @@ line before a block changes that: `<!-- not run -->`, or `<!-- interrupted -->` 
 """
 
 import argparse
+import contextlib
 import importlib
 import os
 import re
@@ -20,6 +21,7 @@ from unittest import mock
 
 import chainer
 import pytest
+from PIL import Image
 
 import cvfinetune
 from cvfinetune.cli import main
@@ -62,10 +64,8 @@ def run(words):
         case ["cvfinetune", *arguments]:
             main(arguments)
         case ["python", script, *arguments]:
-            with mock.patch.object(sys, "argv", [script, *arguments]):
+            with mock.patch.object(sys, "argv", [script, *arguments]), few_digits():
                 runpy.run_path(script, run_name="__main__")
-            if script.endswith("make_digits.py"):
-                keep_few_digits(Path(arguments[0]))
         case ["pip", "install", target]:
             extras = tomllib.loads(read("pyproject.toml"))["project"]["optional-dependencies"]
             assert set(re.findall(r"\w+", target)) <= extras.keys()
@@ -73,12 +73,20 @@ def run(words):
             pytest.fail(f"Cannot run {shlex.join(words)}")
 
 
-def keep_few_digits(folder):
-    for digit in folder.glob("*/*"):
-        if digit.name not in "018":
-            shutil.rmtree(digit)
-        for path in sorted(digit.glob("*.png"))[5:]:
-            path.unlink()
+@contextlib.contextmanager
+def few_digits():
+    """Of the 1,797 that make_digits.py writes, only the first zeros, ones and eights."""
+    save = Image.Image.save
+
+    def save_some(image, file, *args, **kwargs):
+        digit = re.fullmatch(r"digits/\w+/(\d)/(\d+)\.png", str(file))
+        if not digit or (digit[1] in "018" and int(digit[2]) < 100):
+            save(image, file, *args, **kwargs)
+
+    with mock.patch.object(Image.Image, "save", save_some):
+        yield
+    for folder in Path().glob("digits/*/[2-79]"):
+        folder.rmdir()
 
 
 def interrupt(words):
@@ -140,8 +148,8 @@ def test_every_command_has_only_flags_that_exist(page):
 
 def build_site(config, site):
     command = [sys.executable, "-m", "mkdocs", "build", "-f", config, "-d", site]
-    quiet = os.environ | {"NO_MKDOCS_2_WARNING": "1"}
-    return subprocess.run(command, capture_output=True, text=True, check=False, env=quiet)
+    env = os.environ | {"NO_MKDOCS_2_WARNING": "1", "SITE_SEARCH": "false"}
+    return subprocess.run(command, capture_output=True, text=True, check=False, env=env)
 
 
 def test_the_site_builds_and_shows_every_public_name(tmp_path):
