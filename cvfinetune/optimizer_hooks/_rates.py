@@ -46,13 +46,8 @@ class _RateHook:
         raise NotImplementedError
 
     def __call__(self, optimizer: chainer.Optimizer) -> None:
-        if self is not hooks_of(optimizer, _RateHook)[-1]:
-            return
-        name = rate_name(optimizer)
-        for group in rate_groups(optimizer):
-            rate = group.rate(optimizer, optimizer.t)
-            for param in group.params.values():
-                setattr(param.update_rule.hyperparam, name, rate)
+        if self is hooks_of(optimizer, _RateHook)[-1]:
+            set_rates(optimizer, rate_groups(optimizer))
 
 
 class FinetuneLR(_RateHook):
@@ -134,6 +129,15 @@ def rate_groups(optimizer: chainer.Optimizer) -> list[RateGroup]:
     if hooks[-1]._known[0] != key:
         hooks[-1]._known = key, _divide(optimizer.target, hooks)
     return hooks[-1]._known[1]
+
+
+def set_rates(optimizer: chainer.Optimizer, groups: list[RateGroup]) -> None:
+    """Gives each parameter's rule its rate for the next update."""
+    name = rate_name(optimizer)
+    for group in groups:
+        rate = group.rate(optimizer, optimizer.t)
+        for param in group.params.values():
+            setattr(param.update_rule.hyperparam, name, rate)
 
 
 def _divide(link: chainer.Link, hooks: list[_RateHook]) -> list[RateGroup]:

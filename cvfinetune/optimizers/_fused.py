@@ -30,6 +30,7 @@ from cvfinetune.kernels.cuda._update import (
 from cvfinetune.optimizer_hooks._decay import _PendingDecay
 from cvfinetune.optimizer_hooks._ema import float_tensors
 from cvfinetune.optimizer_hooks._optimizer import is_trained, named_hooks
+from cvfinetune.optimizer_hooks._rates import rate_groups, set_rates
 from cvfinetune.optimizers._divergence import diverged
 from cvfinetune.optimizers._scaling import LARGEST_SCALE, LossScale
 
@@ -95,6 +96,27 @@ def same_objects(these: Sequence[Any], those: Sequence[Any]) -> bool:
     return len(these) == len(those) and all(map(operator.is_, these, those))
 
 
+class _Tree:
+    """A link's parameters, with a test for changes that is quicker than Chainer's walk."""
+
+    def __init__(self, root: chainer.Link) -> None:
+        self.params, self._links = list(root.params()), list(root.links())
+        self._slots = [
+            (vars(link), name)
+            for link in self._links
+            for name, member in vars(link).items()
+            if isinstance(member, chainer.Link | chainer.Parameter)
+        ]
+
+    def members(self) -> list[Any]:
+        """Other objects than before, once a parameter or link is added, removed or replaced."""
+        members = [attributes.get(name) for attributes, name in self._slots]
+        for link in self._links:
+            members += link._params
+            members += getattr(link, "_children", ())
+        return members
+
+
 class _Pending(NamedTuple):
     step: int
     readback: Readback
@@ -110,6 +132,8 @@ class FusedUpdate:
         self._clipping, self._decay, self._ema = map(own.get, _SINGLE_HOOKS)
         self._params = [param for param in optimizer.target.params() if is_trained(param)]
         self._rules = [param.update_rule for param in self._params]
+        self._groups = rate_groups(optimizer) if own.keys() & _RATE_HOOKS else []
+        self._tree = _Tree(optimizer.target)
         self._pending = collections.deque[_Pending]()
         self._host_is_ahead = True
 
@@ -163,9 +187,7 @@ class FusedUpdate:
             progress = Progress(*counted, 0, False, self._ema_is_empty)
             self._flat.restart(progress, [rule.t for rule in self._rules])
             self._host_is_ahead = False
-        for hook in optimizer._hookable._pre_update_hooks.values():
-            if type(hook) in _RATE_HOOKS:
-                hook(optimizer)
+        set_rates(optimizer, self._groups)
         settings = Settings(
             self._clipping.threshold if self._clipping else math.inf,
             scale.interval if scale else 0,
@@ -243,7 +265,8 @@ class FusedUpdate:
         optimizer = self._optimizer
         parts = [optimizer._loss_scale, *named_hooks(optimizer).values()]
         parts += map(vars(optimizer.hyperparam).get, _VARIANTS)
-        for param in optimizer.target.params():
+        parts += optimizer.target, *self._tree.members()
+        for param in self._tree.params:
             parts += param._data[0], param._requires_grad, (rule := param.update_rule)
             if rule is not None:
                 own = rule._hookable

@@ -148,12 +148,21 @@ def new_head(learner):
     head.W.array = head.W.array * 0
 
 
+def new_link(learner):
+    model = learner.classifier.model
+    del model.fc
+    model.add_link("fc", L.Linear(8, 8, initialW=0.1).to_device(learner.device))
+    for param in model.fc.params():
+        param.update_rule = learner.optimizer.create_update_rule()
+
+
 CHANGES = {
     "statistics' decay": lambda learner: setattr(learner.classifier.model.bn1, "decay", 0.5),
     "frozen statistics": lambda learner: kernels.freeze_statistics(learner.classifier.model.bn2),
     "smoothing": lambda learner: setattr(learner.classifier.loss_func, "label_smoothing", 0.4),
     "a frozen link": lambda learner: learner.classifier.model.conv2.disable_update(),
     "a new array": new_head,
+    "a new link": new_link,
     "momentum": lambda learner: setattr(learner.optimizer, "momentum", 0.1),
     "a short batch": lambda learner: learner.step(learner.batch(3)),
     "a lone image": lambda learner: learner.step(learner.batch(1)),

@@ -25,7 +25,7 @@ def test_the_old_defaults():
 
 
 def test_a_script_can_write_the_result_as_yaml():
-    values = vars(parse("--input_size 32 -o run"))
+    values = vars(parse("--input_size 32 --part_input_size 32 -o run"))
     assert yaml.safe_load(yaml.safe_dump(values)) == yaml.safe_load(yaml.dump(values)) == values
 
 

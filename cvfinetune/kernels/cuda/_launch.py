@@ -67,7 +67,8 @@ class Source(NamedTuple):
 def _kernel(source: Source, name: str) -> cupy.RawKernel:
     defines = {"T": _C_TYPES[source.dtype.char], "V": source.lanes, "THREADS": THREADS}
     defines |= {"ACROSS": source.across, **dict(source.defines)}
-    lines = [f"#define {key} {value}" for key, value in defines.items()]
+    lines = ["#include <cuda_fp16.h>"]  # before our short names are defined
+    lines += [f"#define {key} {value}" for key, value in defines.items()]
     lines += [(SOURCES / file).read_text() for file in ("common.cuh", f"{source.file}.cu")]
     return cupy.RawKernel("\n".join(lines), name, options=("--std=c++17",))
 

@@ -20,7 +20,7 @@ EMULATOR_LOAD(__ldg) EMULATOR_LOAD(__ldca) EMULATOR_LOAD(__ldcg) EMULATOR_LOAD(_
 EMULATOR_LOAD(__ldcv)
 #define EMULATOR_STORE(name) \
     template <class T> inline void name(T *address, emulator::NotDeduced<T> v) { *address = v; }
-EMULATOR_STORE(__stcg) EMULATOR_STORE(__stcs)
+EMULATOR_STORE(__stwb) EMULATOR_STORE(__stcg) EMULATOR_STORE(__stcs)
 
 inline void __threadfence() {}
 inline void __threadfence_block() {}

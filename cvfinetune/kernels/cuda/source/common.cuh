@@ -1,7 +1,6 @@
 // In front of every other source. `_launch.py` defines the element type T, the number V of
 // neighbouring elements that a thread takes at once, and the block's shape. Sums are float32.
 // Python's integers arrive as `Index`, its floats as `double`, and None as a null pointer.
-#include <cuda_fp16.h>
 
 typedef long long Index;
 
@@ -40,7 +39,13 @@ template <class E>
 __device__ inline void store(E* to, Lanes lanes) {
     Packed<E> packed;
     EACH_LANE packed.at[v] = E(lanes[v]);
-    *reinterpret_cast<Packed<E>*>(to) = packed;
+    if constexpr (sizeof(packed) == sizeof(uint4)) {
+        uint4 words;  // left to itself, the compiler stores some of the halves one by one
+        memcpy(&words, &packed, sizeof(words));
+        __stwb(reinterpret_cast<uint4*>(to), words);
+    } else {
+        *reinterpret_cast<Packed<E>*>(to) = packed;
+    }
 }
 
 __device__ inline Index thread_number() { return Index(blockIdx.x) * THREADS + threadIdx.x; }

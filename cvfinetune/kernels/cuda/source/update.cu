@@ -124,7 +124,9 @@ KERNEL decide_update(
 }
 
 // The formulas of Chainer's update rules. `a`, `b` and `c` are their state, in `_RULES`' order.
-__device__ inline void step(float& w, float g, float& a, float& b, float* c, Coefficients k) {
+__device__ inline void step(
+    float& w, float g, float& a, float& b, float& c, bool has_c, Coefficients k
+) {
     if (RULE == MOMENTUM) {
         a = k.beta1 * a - k.rate * g;
         w += a;
@@ -137,8 +139,8 @@ __device__ inline void step(float& w, float g, float& a, float& b, float* c, Coe
     } else {
         a += k.rest1 * (g - a);
         b += k.rest2 * (g * g - b);
-        if (c) *c = fmaxf(*c, b);
-        float rate = fmaxf(fminf(k.rate / (sqrtf(c ? *c : b) + k.eps), k.upper), k.lower);
+        c = has_c ? fmaxf(c, b) : b;
+        float rate = fmaxf(fminf(k.rate / (sqrtf(c) + k.eps), k.upper), k.lower);
         w -= k.eta * (rate * a + k.own_decay * w);
     }
 }
@@ -162,7 +164,7 @@ KERNEL apply_update(
             const float penalised = l1 ? float((w[v] > 0) - (w[v] < 0)) : w[v];
             g[v] = g[v] * factor + k.coupled * penalised;
             w[v] -= k.shrink * penalised;
-            step(w[v], g[v], a[v], b[v], state_c ? &c[v] : nullptr, k);
+            step(w[v], g[v], a[v], b[v], c[v], state_c, k);
         }
         store(weights + place, w), store(gradients + place, g);
         if (state_a) store(state_a + place, a);
