@@ -195,15 +195,16 @@ class FusedUpdate:
             self._decay._is_decoupled(optimizer) if self._decay else False,
             self._decay.l1 if self._decay else False,
         )
-        known: dict[Any, TensorSettings] = {}
-        each = []
+        # Most tensors share their settings, and Chainer is slow to read a rule's.
+        rows: dict[Any, int] = {}
+        distinct, row_of_each = [], []
         for param, rule in zip(self._params, self._rules, strict=True):
-            decay = self._decay.rate_of(param) if self._decay else 0.0
-            key = decay, getattr(rule, "initial_alpha", None), *vars(rule.hyperparam).items()
-            if key not in known:
-                known[key] = _tensor_settings(rule, decay)
-            each.append(known[key])
-        return upload(settings, each)
+            key = param.name, vars(rule).get("initial_alpha"), *vars(rule.hyperparam).items()
+            if (row := rows.setdefault(key, len(rows))) == len(distinct):
+                decay = self._decay.rate_of(param) if self._decay else 0.0
+                distinct.append(_tensor_settings(rule, decay))
+            row_of_each.append(row)
+        return upload(settings, np.array(distinct, np.float64)[row_of_each])
 
     def clear_gradients(self) -> None:
         for param in self._params:
@@ -269,9 +270,11 @@ class FusedUpdate:
         for param in self._tree.params:
             parts += param._data[0], param._requires_grad, (rule := param.update_rule)
             if rule is not None:
+                parts.append(rule.enabled)
                 own = rule._hookable
-                parts += rule.enabled, *(rule._state or {}).values()
-                parts += *own._pre_update_hooks.values(), *own._post_update_hooks.values()
+                for held in (rule._state, own._pre_update_hooks, own._post_update_hooks):
+                    if held:
+                        parts += held.values()
         parts += (getattr(link, name) for link, name in self._statistics)
         return [*parts, *self._ema._averages.values()] if self._ema else parts
 

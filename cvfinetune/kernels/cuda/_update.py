@@ -1,6 +1,5 @@
 """An optimizer's update in three launches. source/update.cu declares the same structures."""
 
-import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -134,5 +133,6 @@ class FlatTensors:
         return cupy.zeros(self._first_chunks[n_tensors] * _CHUNK, np.float32)
 
 
-def upload(settings: Settings, tensors: Sequence[TensorSettings]) -> cupy.ndarray:
-    return cupy.asarray(np.fromiter(itertools.chain(settings, *tensors), np.float64))
+def upload(settings: Settings, tensors: np.ndarray) -> cupy.ndarray:
+    """`tensors` has a row of `TensorSettings` for each trained tensor."""
+    return cupy.asarray(np.concatenate([settings, tensors.ravel()]))
