@@ -27,7 +27,14 @@ from cvfinetune.kernels.cuda import (
     TensorSettings,
     upload,
 )
-from cvfinetune.optimizer_hooks import PendingDecay, float_tensors, is_trained, named_hooks
+from cvfinetune.optimizer_hooks import (
+    PendingDecay,
+    float_tensors,
+    is_trained,
+    named_hooks,
+    rate_groups,
+    set_rates,
+)
 from cvfinetune.optimizers._divergence import diverged
 from cvfinetune.optimizers._scaling import LARGEST_SCALE, LossScale
 
@@ -93,6 +100,27 @@ def same_objects(these: Sequence[Any], those: Sequence[Any]) -> bool:
     return len(these) == len(those) and all(map(operator.is_, these, those))
 
 
+class _Tree:
+    """A link's parameters, with a test for changes that is quicker than Chainer's walk."""
+
+    def __init__(self, root: chainer.Link) -> None:
+        self.params, self._links = list(root.params()), list(root.links())
+        self._slots = [
+            (vars(link), name)
+            for link in self._links
+            for name, member in vars(link).items()
+            if isinstance(member, chainer.Link | chainer.Parameter)
+        ]
+
+    def members(self) -> list[Any]:
+        """Other objects than before, once a parameter or link is added, removed or replaced."""
+        members = [attributes.get(name) for attributes, name in self._slots]
+        for link in self._links:
+            members += link._params
+            members += getattr(link, "_children", ())
+        return members
+
+
 class _Pending(NamedTuple):
     step: int
     readback: Readback
@@ -108,6 +136,8 @@ class FusedUpdate:
         self._clipping, self._decay, self._ema = map(own.get, _SINGLE_HOOKS)
         self._params = [param for param in optimizer.target.params() if is_trained(param)]
         self._rules = [param.update_rule for param in self._params]
+        self._groups = rate_groups(optimizer) if own.keys() & _RATE_HOOKS else []
+        self._tree = _Tree(optimizer.target)
         self._pending = collections.deque[_Pending]()
         self._host_is_ahead = True
 
@@ -161,9 +191,7 @@ class FusedUpdate:
             progress = Progress(*counted, 0, False, self._ema_is_empty)
             self._flat.restart(progress, [rule.t for rule in self._rules])
             self._host_is_ahead = False
-        for hook in optimizer._hookable._pre_update_hooks.values():
-            if type(hook) in _RATE_HOOKS:
-                hook(optimizer)
+        set_rates(optimizer, self._groups)
         settings = Settings(
             self._clipping.threshold if self._clipping else math.inf,
             scale.interval if scale else 0,
@@ -171,15 +199,16 @@ class FusedUpdate:
             self._decay._is_decoupled(optimizer) if self._decay else False,
             self._decay.l1 if self._decay else False,
         )
-        known: dict[Any, TensorSettings] = {}
-        each = []
+        # Most tensors share their settings, and Chainer is slow to read a rule's.
+        rows: dict[Any, int] = {}
+        distinct, row_of_each = [], []
         for param, rule in zip(self._params, self._rules, strict=True):
-            decay = self._decay.rate_of(param) if self._decay else 0.0
-            key = decay, getattr(rule, "initial_alpha", None), *vars(rule.hyperparam).items()
-            if key not in known:
-                known[key] = _tensor_settings(rule, decay)
-            each.append(known[key])
-        return upload(settings, each)
+            key = param.name, vars(rule).get("initial_alpha"), *vars(rule.hyperparam).items()
+            if (row := rows.setdefault(key, len(rows))) == len(distinct):
+                decay = self._decay.rate_of(param) if self._decay else 0.0
+                distinct.append(_tensor_settings(rule, decay))
+            row_of_each.append(row)
+        return upload(settings, np.array(distinct, np.float64)[row_of_each])
 
     def clear_gradients(self) -> None:
         for param in self._params:
@@ -241,12 +270,15 @@ class FusedUpdate:
         optimizer = self._optimizer
         parts = [optimizer._loss_scale, *named_hooks(optimizer).values()]
         parts += map(vars(optimizer.hyperparam).get, _VARIANTS)
-        for param in optimizer.target.params():
+        parts += optimizer.target, *self._tree.members()
+        for param in self._tree.params:
             parts += param._data[0], param._requires_grad, (rule := param.update_rule)
             if rule is not None:
+                parts.append(rule.enabled)
                 own = rule._hookable
-                parts += rule.enabled, *(rule._state or {}).values()
-                parts += *own._pre_update_hooks.values(), *own._post_update_hooks.values()
+                for held in (rule._state, own._pre_update_hooks, own._post_update_hooks):
+                    if held:
+                        parts += held.values()
         parts += (getattr(link, name) for link, name in self._statistics)
         return [*parts, *self._ema._averages.values()] if self._ema else parts
 
