@@ -201,7 +201,7 @@ class FusedUpdate:
         )
         # Most tensors share their settings, and Chainer is slow to read a rule's.
         rows: dict[Any, int] = {}
-        distinct, row_of_each = [], []
+        distinct, row_of_each = list[Any](), []
         for param, rule in zip(self._params, self._rules, strict=True):
             key = param.name, vars(rule).get("initial_alpha"), *vars(rule.hyperparam).items()
             if (row := rows.setdefault(key, len(rows))) == len(distinct):
