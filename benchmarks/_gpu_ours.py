@@ -62,14 +62,14 @@ def step_alone(job):
 
 def whole_command(job):
     """What examples/example.py does, from random weights, since there is no network."""
-    from cvfinetune.finetuner import FinetunerFactory
+    from cvfinetune.finetuner import Finetuner
     from cvfinetune.parser import FineTuneParser
 
     folder = Path(job["folder"])
     flags = f"-mt cvmodelz.ResNet50 -g {job['gpu']} --from_scratch -lr 1e-4 --overwrite"
     flags += f" -e {job['epochs']} -b {job['batch']} --precision {job['precision']}"
     arguments = [folder / "data.yml", "PHOTOS", "GLOBAL", "-o", folder / "run", *flags.split()]
-    FinetunerFactory()(FineTuneParser().parse_args(list(map(str, arguments)))).run()
+    Finetuner(FineTuneParser().parse_args(list(map(str, arguments)))).run()
     rows = json.loads((folder / "run" / "log").read_text())
     return {"epoch_ends": [row["elapsed_time"] for row in rows]}
 

@@ -23,8 +23,7 @@ from _peers import processor
 from PIL import Image
 
 from cvfinetune.finetuner._feeding import most_workers
-from cvfinetune.kernels._cards import Card, require_gpu
-from cvfinetune.kernels._threads import available_cores
+from cvfinetune.kernels import Card, available_cores, require_gpu
 
 OURS, NO_GRAPH, EAGER, COMPILED = CONTESTANTS = "ours", "--no_graph", "PyTorch", "torch.compile"
 TRAIN_PHOTOS, VAL_PHOTOS, EPOCHS = 5994, 1000, 3  # CUB-200-2011 has as many to train on

@@ -1,6 +1,7 @@
 """The main job as a script.
 
-python examples/example.py photos -mt cvmodelz.ResNet50 -g0
+python examples/example.py data.yml CUB200 GLOBAL -mt cvmodelz.ResNet50 -g0
+python examples/example.py photos -mt cvmodelz.ResNet18
 """
 
 from cvfinetune.finetuner import Finetuner

@@ -17,7 +17,7 @@ from cvfinetune.options import DefaultJobs, Options
 from cvfinetune.training import Evaluator
 
 _logger = logging.getLogger(__name__)
-_MOST_WORKERS = 24  # they load what the fastest card trains on
+_MOST_WORKERS = 24  # at about 250 photos a second each
 _SKIPPED_BATCHES = 5  # while workers start and kernels compile
 _JUDGED_SECONDS, _BEARABLE_SHARE = 5, 0.25
 
