@@ -15,10 +15,13 @@ _COMMANDS = {
     "fit": "train a good classifier on a folder of photos, with nothing to tune",
     "train": "fine-tune a model on photos, with a recipe of your own",
     "lr-find": "plot loss against rate for a train command, and suggest a rate",
+    "sweep": "run train for every combination of some options, and for folds",
+    "compare": "put runs and sweeps side by side, with their noise",
     "predict": "name the likeliest classes of photos",
     "evaluate": "score a model on labelled photos, and write a report",
     "export": "write a model as ONNX",
     "check": "find unreadable files, duplicates, and tiny or empty classes",
+    "models": "list the families of backbones, each with one to start from",
     "cache": "show or clear the feature cache",
     "doctor": "show versions, devices and back ends, and check the kernels",
 }

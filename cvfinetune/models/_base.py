@@ -12,6 +12,7 @@ import numpy as np
 from cvfinetune import kernels
 from cvfinetune.errors import UserError, nearest
 from cvfinetune.preprocessing import Preprocessing
+from cvfinetune.tasks import Classification, Task
 
 Arrays = Mapping[str, np.ndarray]
 HEAD_INITIALIZER = chainer.initializers.Normal(0.01)
@@ -51,6 +52,7 @@ class Model(chainer.Chain):
     Attributes:
         preprocessing: How an image becomes its input. Weights bring their own.
         class_names: By row of the head, with None for a row that no class has.
+        task: What the head's rows mean: one label for a photo, several, or numbers.
 
     Examples:
         >>> import chainer.links as L
@@ -95,6 +97,7 @@ class Model(chainer.Chain):
         self.variant: str | None = None
         self.pooling = "g_avg"
         self.preprocessing = Preprocessing(size=self.input_sizes[0])
+        self.task: Task = Classification()
         self.class_names: list[str | None] | None = None  # by row; None where no class has it
 
     def stages(self) -> list[Stage]:
@@ -218,6 +221,7 @@ class Model(chainer.Chain):
             "pooling": self.pooling,
             "preprocessing": dataclasses.asdict(self.preprocessing),
             "class_names": self.class_names,
+            **self.task.description(),
         }
 
 

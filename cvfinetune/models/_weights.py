@@ -16,6 +16,7 @@ from cvfinetune.models._base import Arrays, Model, models_in
 from cvfinetune.models._config import description_beside
 from cvfinetune.preprocessing import Preprocessing
 from cvfinetune.runs import Run
+from cvfinetune.tasks import described_task
 
 _logger = logging.getLogger(__name__)
 _MODEL = "model/"
@@ -109,6 +110,7 @@ class Weights:
         if np.ndim(arrays.get(f"{head}W", 0)) == 2:
             model.reinitialize_clf(*arrays[f"{head}W"].shape)
         model.class_names = self.description.get("class_names")
+        model.task = described_task(self.description)
         model.pooling = self.description.get("pooling", model.pooling)
         return arrays
 

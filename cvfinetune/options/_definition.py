@@ -26,7 +26,10 @@ _tracking = Group("trackers", Effect.NONE)
 _FACTOR = v.Pair("KEYWORD or KEYWORD=FACTOR", v.AMOUNT, optional=True)
 _EPOCH = v.Pair("KEYWORD=EPOCH", v.COUNT)
 _PART = v.Pair("KEYWORD=PATH", v.path)
-_AUGMENTATIONS = ("random_crop", "random_flip", "random_rotation", "center_crop", "color_jitter")
+_AUGMENTATIONS = (
+    *("random_crop", "random_resized_crop", "center_crop", "random_flip", "vertical_flip"),
+    *("random_rotation", "color_jitter", "trivial_augment", "rand_augment", "random_erasing"),
+)
 _LEVELS = v.OneOf(("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"))
 
 
@@ -110,6 +113,9 @@ class Options(Checked):
     decay_all: bool = _training.switch("also decay biases and normalisation")
     grad_clip: float | None = _training(None, v.POSITIVE, "limit of the gradients' global norm")
     label_smoothing: float = _training(0.0, v.SHARE, "share of a uniform target")
+    drop_path: float = _training(
+        0.0, v.Number(most=0.99), "chance that an image skips the last residual branch; lower "
+        "ones less", metavar="P")
     l1_loss: bool = _training.switch("hinge loss, and --decay as an L1 penalty")
     class_weights: str | None = _training(None, v.OneOf(("balanced",)), "weigh rare classes up")
     ema: float | None = _training(
@@ -127,6 +133,12 @@ class Options(Checked):
     freeze: list[str] = _groups([], v.text, "paths that stay as they are", many="+", metavar="K")
     unfreeze: list[str] = _groups(
         [], _EPOCH, "frozen until EPOCH epochs are done", many="+", metavar="K=EPOCH")
+    lora: int | None = _groups(
+        None, v.POSITIVE_COUNT, "freeze the backbone, and train adapters of this rank",
+        metavar="RANK")
+    lora_targets: list[str] = _groups(
+        [], v.text, "the linear layers that get adapters (default: attention's)", many="+",
+        metavar="K")
     cache_features: bool = _groups.switch("compute the frozen lower stages once for each image")
     cache_views: int = _groups(
         1, v.POSITIVE_COUNT, "cached views of an image: the plain one, then augmented ones")
