@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from cvfinetune.errors import UserError
 __all__ = ["Run"]
 
 RECIPE_FORMAT = 1
+_COSTS = {"loss", "error", "err", "mae", "mse", "rmse", "mape", "nll", "ece", "brier", "distance"}
 _logger = logging.getLogger(__name__)
 
 
@@ -62,6 +64,25 @@ class Run:
         return _mapping(self._folder.evaluation)
 
     @property
+    def photos(self) -> dict[str, Any]:
+        """Digests of "all", the "val" and the "test" photos, and "val_count" and "test_count".
+
+        Runs with equal digests were scored on the same photos. Empty if the run has no such record.
+        """
+        return _mapping(self._folder.photos)
+
+    @property
+    def monitor(self) -> tuple[str, str]:
+        """The metric that chose its best weights, and whether its "min" or "max" is the best."""
+        for path in (self._folder.best, self._folder.final):
+            if monitor := _meta(path).get("monitor"):
+                return monitor[0], monitor[1]
+        options, recipe = self.options, read_recipe(self._folder)
+        key = f"val/main/{recipe['selected_by']}" if recipe else options.get("monitor")
+        key = key or "val/main/accuracy"
+        return key, options.get("monitor_mode") or monitor_mode(key)
+
+    @property
     def trials(self) -> list[dict[str, Any]]:
         """What `fit` tried, each with its scores and whether it was `chosen`."""
         recipe = read_recipe(self._folder)
@@ -96,8 +117,18 @@ def _mapping(path: Path) -> dict[str, Any]:
     return content
 
 
+def monitor_mode(key: str) -> str:
+    """Whether a metric's "min" or "max" is the best, by its name."""
+    words = set(re.split(r"[\W_]+", key.casefold()))
+    return "min" if "loss" in key or "error" in key or words & _COSTS else "max"
+
+
 def _iteration(path: Path) -> int:
+    return _meta(path).get("iteration", 0)
+
+
+def _meta(path: Path) -> dict[str, Any]:
     try:
-        return Archive.read(path, wanted=lambda key: False).meta.get("iteration", 0)
+        return Archive.read(path, wanted=lambda key: False).meta
     except UserError:
-        return 0
+        return {}

@@ -1,7 +1,9 @@
 """Writes after which a file is the old one or the new one, whenever the power goes."""
 
 import contextlib
+import logging
 import os
+import stat
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -11,6 +13,7 @@ import yaml
 from cvfinetune.errors import UserError
 
 PARTIAL_SUFFIX = ".partial"
+_logger = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
@@ -21,6 +24,10 @@ def replacing(
     # The name is fixed, so that repeated kills leave one stray file and not one each.
     partial = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
     try:
+        if is_stream(path):
+            with path.open("ab") as file:
+                yield file
+            return
         path.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as file:
             yield file
@@ -29,6 +36,8 @@ def replacing(
         if before_rename:
             before_rename(partial)
         os.replace(partial, path)
+    except BrokenPipeError:
+        raise  # the reader has had enough
     except OSError as error:
         raise UserError(
             f"Cannot write {path}: {error.strerror or error}. Earlier files are unharmed."
@@ -37,6 +46,30 @@ def replacing(
         with contextlib.suppress(OSError):
             partial.unlink()
     _sync_folder(path.parent)
+
+
+def is_stream(path: Path) -> bool:
+    """Whether it is a pipe, a device, or /dev/stdout and the like wherever those lead."""
+    try:
+        mode = os.stat(path).st_mode
+    except OSError:
+        return False
+    is_descriptor = os.path.abspath(path).startswith(("/dev/std", "/dev/fd/", "/proc/self/fd/"))
+    return is_descriptor or not (stat.S_ISREG(mode) or stat.S_ISDIR(mode))
+
+
+def refresh(path: Path, content: bytes) -> None:
+    """For a file that people watch during a run: Windows replaces none that a program has open."""
+    try:
+        with replacing(path) as file:
+            file.write(content)
+    except UserError as error:
+        if not (isinstance(error.__cause__, PermissionError) and path.exists()):
+            raise
+        try:
+            path.write_bytes(content)
+        except PermissionError:
+            _logger.warning("%s is out of date, since another program holds it open.", path)
 
 
 def write_text(path: Path, text: str) -> None:

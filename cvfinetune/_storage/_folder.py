@@ -33,6 +33,8 @@ class RunFolder:
         self.arguments = self.meta / "args.yml"
         self.versions = self.meta / "versions.yml"
         self.validation = self.meta / "validation.csv"
+        self.photos = self.meta / "photos.yml"
+        self.trained = self.meta / "trained.txt"
         self.final = self.path / "clf_final.npz"
         self.best = self.path / "clf_best.npz"
         self.exception = self.path / "clf_exception.npz"

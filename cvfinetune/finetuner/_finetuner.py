@@ -33,6 +33,7 @@ from cvfinetune.errors import UserError
 from cvfinetune.finetuner import _effects, _feeding, _machine, _optimizer, _rows
 from cvfinetune.finetuner._caching import Caching
 from cvfinetune.finetuner._held_out import HeldOut, must_hold_out
+from cvfinetune.finetuner._photo_record import write_photo_record
 from cvfinetune.finetuner._start import (
     Start,
     check_same_data,
@@ -217,6 +218,11 @@ class Finetuner:
         kwargs |= {"opts": self.opts, "updater": self.updater, "evaluator": self.evaluator}
         return self.trainer_cls(**kwargs)
 
+    def check(self) -> None:
+        """Raise what `run` would raise before its first step. Make a new finetuner to run."""
+        with self._computing():
+            self._make_ready()
+
     def run(self, trainer_cls: Any = None, opts: Any = None, **kwargs: Any) -> None:
         """Train, or with --only_eval validate. Further keywords go to the trainer."""
         self.trainer_cls = trainer_cls or self.trainer_cls
@@ -228,11 +234,7 @@ class Finetuner:
             _logger.info("The run in %s is finished. To go on, raise --epochs.", options.output)
             return
         with self._computing(), contextlib.ExitStack() as stack:
-            self.trainer = trainer = self.new_trainer(**kwargs)
-            checkpoint, source = start.checkpoint, start.source
-            trainer.get_ready((checkpoint, source) if checkpoint and source else None)
-            iterators = self.train_iter, self.val_iter
-            caching = options.cache_features and Caching(self.options, trainer, *iterators)
+            trainer, caching = self._make_ready(**kwargs)
             trainer.out = self._ranks.from_first(lambda: self._claim_output(stack))
             self._settle(output=type(options.output)(trainer.out))
             stored = stored_form(self.opts, self.options)
@@ -249,6 +251,14 @@ class Finetuner:
                 self.train_iter._on_batch = watch
             stack.callback(self.val_iter.finalize)
             trainer.run(options.init_eval)
+
+    def _make_ready(self, **kwargs: Any) -> tuple[Trainer, Caching | None]:
+        self.trainer = trainer = self.new_trainer(**kwargs)
+        checkpoint, source = self._start.checkpoint, self._start.source
+        trainer.get_ready((checkpoint, source) if checkpoint and source else None)
+        if not self.options.cache_features:
+            return trainer, None
+        return trainer, Caching(self.options, trainer, self.train_iter, self.val_iter)
 
     def _take(self, photos: Any, weights: Any) -> None:
         """Paths become options, so that the run records them."""
@@ -268,6 +278,7 @@ class Finetuner:
         path = options.dataset and options.data
         self.data_config = DataConfig.read(path) if path else DataConfig({}, "data.yml")
         self.annotations = whole = self._ranks.first_on_each_machine(self._read_data)
+        self.all_photos = whole
         self._held_out = self._hold_out() if must_hold_out(whole, options) else None
         tested = whole.uuids_in(Role.TEST) or (self._held_out and whole.test_uuids)
         self._tested = whole.validating_on(tested) if tested else None
@@ -310,6 +321,8 @@ class Finetuner:
             RunFolder(self.options.output).refuse_foreign_split(self.options.data)
         if self._start.checkpoint and (saved := self._start.checkpoint.meta["run"].get("held_out")):
             return HeldOut.saved(self.annotations, saved)
+        if self.options.validate_on:
+            return HeldOut.listed(self.annotations, self.options.validate_on)
         seed_globals(self.options.seed or 0, Stream.INITIAL_WEIGHTS)
         model = self.new_model()
         weights = self._find_weights(chainer.Chain(model=model))
@@ -429,6 +442,10 @@ class Finetuner:
                 settings["n_jobs"] = getattr(self.train_iter, "n_jobs", 0)
             write_yaml(folder.arguments, settings)
             write_yaml(folder.versions, _machine.versions(self.device))
+            tested = self._tested.photos(Role.VAL) if self._tested else []
+            write_photo_record(
+                folder, *map(self.annotations.photos, (Role.TRAIN, Role.VAL)), tested
+            )
             if self._held_out and not (self._start.checkpoint and folder.split.exists()):
                 self._held_out.write(folder.split)
             if not self.options.dataset or self.annotations.entry.root.is_file():  # for `evaluate`

@@ -1,15 +1,18 @@
 """Validation on a part of the training images."""
 
+import json
 from pathlib import Path
 
-from cvfinetune.data import Annotations, Role
-from cvfinetune.errors import UserError
+from cvfinetune.data import Annotations, Role, read_text
+from cvfinetune.errors import UserError, first_few
 from cvfinetune.features import Features, Holdout, hold_out, usual_fraction
 from cvfinetune.models import Model
 from cvfinetune.options import Options
 
 
 def must_hold_out(whole: Annotations, options: Options) -> bool:
+    if options.validate_on:
+        return True
     if options.val_fraction and whole.test_uuids and whole.uuids_in(Role.TEST):
         raise UserError(
             "--val_fraction has no effect, since there are photos to validate and test."
@@ -42,6 +45,19 @@ class HeldOut:
     def saved(cls, whole: Annotations, uuids: list[str]) -> "HeldOut":
         held, train = set(uuids), whole.train_uuids
         return cls(whole, Holdout([uuid in held for uuid in train], [None] * len(train)))
+
+    @classmethod
+    def listed(cls, whole: Annotations, path: str) -> "HeldOut":
+        try:
+            uuids = json.loads(read_text(path))
+            unknown = sorted(set(uuids) - set(whole.train_uuids))
+        except (json.JSONDecodeError, TypeError):
+            raise UserError(f"{path} must be a JSON list of the photos' names.") from None
+        if unknown:
+            raise UserError(f"{path} names photos that do not train: {first_few(unknown)}.")
+        if not 0 < len(set(uuids)) < len(whole.train_uuids):
+            raise UserError(f"{path} must name some of the training photos, and not all.")
+        return cls.saved(whole, uuids)
 
     def write(self, path: Path) -> None:
         self._holdout.write(path, self._whole.photos(Role.TRAIN))

@@ -181,11 +181,18 @@ class Options(Checked):
         None, v.Number(most=1, strict=True),
         "validate on this share of the training images, and score the test images once; "
         "0.15 where no photos validate")
+    validate_on: str | None = _evaluation(
+        None, v.path, "validate on the training photos that this JSON list names, as a sweep "
+        "writes it", metavar="FILE", effect=Effect.NONE)
     only_eval: bool = _evaluation.switch("validate and stop", effect=Effect.NONE)
     init_eval: bool = _evaluation.switch("validate before training too", effect=Effect.NONE)
     eval_every: int = _evaluation(1, v.POSITIVE_COUNT, "epochs between validations", metavar="N")
     monitor: str = _evaluation(
-        "val/main/accuracy", v.text, "what picks clf_best.npz and stops early", metavar="KEY")
+        "val/main/accuracy", v.text, "what picks clf_best.npz and stops early; each --task has "
+        "its own default", metavar="KEY")
+    monitor_mode: str | None = _evaluation(
+        None, v.OneOf(("min", "max")), "whether its least or its greatest value is the best; "
+        "if absent, its name decides")
     early_stopping: int | None = _evaluation(
         None, v.POSITIVE_COUNT, "stop after N validations without a gain", bare=3, metavar="N")
 

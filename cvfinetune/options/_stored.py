@@ -10,7 +10,7 @@ from cvfinetune.options._flag import GIVEN_DEFAULTS, Effect
 from cvfinetune.options._own import own_flags
 from cvfinetune.options._values import InferredSize, size
 
-_PATHS = ("data", "load", "weights")
+_PATHS = ("data", "load", "weights", "validate_on")
 
 
 class Comparison(NamedTuple):

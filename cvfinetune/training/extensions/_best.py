@@ -6,28 +6,43 @@ import chainer
 from chainer.training import Trainer
 
 from cvfinetune.errors import UserError, nearest
+from cvfinetune.runs import monitor_mode
 
 
 class Best:
-    """Lower is better for a key with `loss` or `error` in its name, and higher for any other."""
+    """`mode` is "min" or "max". Without one, the key's name decides."""
 
-    def __init__(self, key: str) -> None:
-        self.key = key
+    def __init__(self, key: str, mode: str | None = None) -> None:
+        if mode not in (None, "min", "max"):
+            raise UserError(f"The mode must be 'min' or 'max', not {mode!r}.")
+        self.key, self._mode = key, mode
         self._score = -math.inf
         self.iteration = -1
+
+    @property
+    def mode(self) -> str:
+        return self._mode or monitor_mode(self.key)
+
+    @property
+    def _sign(self) -> int:
+        return -1 if self.mode == "min" else 1
 
     def improved(self, trainer: Trainer) -> bool:
         """Take in the trainer's observation."""
         if self.key not in trainer.observation:
             hint = nearest(self.key, trainer.observation)
             raise UserError(f"The metric {self.key!r} (--monitor) is not reported. {hint}")
-        sign = -1 if "loss" in self.key or "error" in self.key else 1
-        score = sign * float(chainer.as_array(trainer.observation[self.key]))
+        score = self._sign * float(chainer.as_array(trainer.observation[self.key]))
         if not score > self._score:
             return False
         self._score, self.iteration = score, trainer.updater.iteration
         return True
 
     def serialize(self, serializer: chainer.AbstractSerializer) -> None:
-        self._score = float(serializer("score", self._score))
+        # The stored score is negated only for these names, so it reads the same in either mode.
+        flip = self._sign * (-1 if "loss" in self.key or "error" in self.key else 1)
+        stored = float(
+            serializer("score", self._score * flip if self.iteration >= 0 else -math.inf)
+        )
         self.iteration = int(serializer("iteration", self.iteration))
+        self._score = stored * flip if self.iteration >= 0 else -math.inf

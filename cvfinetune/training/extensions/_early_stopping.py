@@ -16,15 +16,18 @@ class EarlyStopping(chainer.training.Extension):
 
     Args:
         patience: The validations to wait. The count survives a resume.
-        monitor: A reported key. Lower is better if it has `loss` or `error` in its name, and
-            higher for any other.
+        monitor: A reported key.
+        mode: "min" or "max": which value is the best. By default it is the least for a key with
+            a word such as `loss`, `error` or `mae` in it, and otherwise the greatest.
     """
 
     trigger = (1, "epoch")
 
-    def __init__(self, patience: int = 3, monitor: str = "val/main/accuracy") -> None:
+    def __init__(
+        self, patience: int = 3, monitor: str = "val/main/accuracy", mode: str | None = None
+    ) -> None:
         self._patience = patience
-        self._best = Best(monitor)
+        self._best = Best(monitor, mode)
         self._waited = 0
 
     @property

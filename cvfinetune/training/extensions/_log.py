@@ -7,7 +7,7 @@ import chainer
 from chainer.training import Trainer
 
 from cvfinetune._ranks import world
-from cvfinetune._storage import RunFolder, write_text
+from cvfinetune._storage import RunFolder, refresh
 from cvfinetune.optimizers import Means
 
 
@@ -46,4 +46,4 @@ class Log(chainer.training.extensions.LogReport):
 
     def _write(self, trainer: Trainer) -> None:
         if world().is_first:
-            write_text(RunFolder(trainer.out).log, json.dumps(self._log, indent=4))
+            refresh(RunFolder(trainer.out).log, json.dumps(self._log, indent=4).encode())

@@ -1,5 +1,6 @@
 """Curves as PNG files."""
 
+import io
 import math
 import time
 from collections.abc import Iterable, Mapping
@@ -8,7 +9,7 @@ from pathlib import Path
 import chainer
 from chainer.training import Trainer
 
-from cvfinetune._storage import replacing
+from cvfinetune._storage import refresh
 
 Curves = dict[str, list[tuple[float, float]]]
 _PAUSE_SECONDS = 20
@@ -32,8 +33,8 @@ def draw(path: Path, curves: Curves, x_name: str, y_name: str, log_if_wide: bool
     axes.grid(alpha=0.3)
     for text in axes.legend(lines, list(curves)).get_texts():
         text.set_parse_math(False)
-    with replacing(path) as file:
-        figure.savefig(file, format="png")
+    figure.savefig(image := io.BytesIO(), format="png", metadata={"Software": "cvfinetune"})
+    refresh(path, image.getvalue())
 
 
 class LogPlots(chainer.training.Extension):
