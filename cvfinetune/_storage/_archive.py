@@ -15,7 +15,7 @@ from cvfinetune._storage._atomic import replacing
 from cvfinetune.errors import UserError
 
 META_KEY = "__meta__"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass
@@ -56,10 +56,21 @@ class Archive:
         return cls({key: array for key, array in arrays.items() if array is not None}, meta)
 
     def write(self, path: Path, before_rename: Callable[[Path], None] | None = None) -> None:
-        meta = {**self.meta, "format": FORMAT_VERSION, "entries": len(self.arrays) + 1}
+        meta = self._oldest_meta() | {"entries": len(self.arrays) + 1}
         entries: dict[str, Any] = {**self.arrays, META_KEY: json.dumps(meta, sort_keys=True)}
         with replacing(path, before_rename) as file:
             np.savez(file, **entries)
+
+    def _oldest_meta(self) -> dict[str, Any]:
+        """Format 1 wherever release 1.0 reads that rightly. It refuses format 2."""
+        meta, model = dict(self.meta), self.meta.get("model") or {}
+        preprocessing = dict(model.get("preprocessing") or {})
+        if preprocessing.get("value_range", ()) is None:
+            del preprocessing["value_range"]
+            meta["model"] = model | {"preprocessing": preprocessing}
+        is_new = "task" in model or "value_range" in preprocessing
+        has_adapters = any(key.endswith("/lora_A") for key in self.arrays)
+        return meta | {"format": 2 if is_new or has_adapters else 1}
 
 
 class DamagedFile(UserError):

@@ -1,12 +1,13 @@
 """What the hooks add up to, for people to read."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import chainer
 
 from cvfinetune.optimizer_hooks._decay import GroupedWeightDecay
 from cvfinetune.optimizer_hooks._optimizer import hooks_of
-from cvfinetune.optimizer_hooks._rates import rate_groups
+from cvfinetune.optimizer_hooks._rates import RateGroup, rate_groups
 
 
 @dataclass(frozen=True)
@@ -46,14 +47,26 @@ def parameter_groups(optimizer: chainer.Optimizer) -> list[ParameterGroup]:
         default ['/W'] 0.1 0.01
         default (no decay) ['/b'] 0.1 0.0
     """
+
+    def next_rate(group: RateGroup, path: str) -> tuple[str, float] | None:
+        is_enabled = group.params[path].update_rule.enabled
+        return (group.name, group.rate(optimizer, optimizer.t)) if is_enabled else None
+
+    return groups_by(optimizer, next_rate)
+
+
+def groups_by(
+    optimizer: chainer.Optimizer, named_rate: Callable[[RateGroup, str], tuple[str, float] | None]
+) -> list[ParameterGroup]:
+    """`named_rate` gives a path's group its name and rate, or None if the parameter is frozen."""
     decays = hooks_of(optimizer, GroupedWeightDecay)
     groups: dict[tuple[str, float], ParameterGroup] = {}
     for group in rate_groups(optimizer):
         for path, param in group.params.items():
-            name, rate = group.name, group.rate(optimizer, optimizer.t)
+            name, rate = (trained := named_rate(group, path)) or ("frozen", 0.0)
             decay = sum(hook.rate_of(param) for hook in decays)
-            if not param.update_rule.enabled:
-                name, rate, decay = "frozen", 0.0, 0.0
+            if not trained:
+                decay = 0.0
             elif decays and not decay:
                 name += " (no decay)"
             entry = groups.setdefault((name, decay), ParameterGroup(name, {}, rate, decay))

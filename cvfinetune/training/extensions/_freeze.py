@@ -44,6 +44,10 @@ class Freeze(chainer.training.Extension):
         """The paths that no epoch trains, once the trainer has initialised this."""
         return {path for path, until in self._until.items() if until == math.inf}
 
+    def first_epoch(self, path: str) -> float:
+        """How many epochs a parameter stays frozen, once the trainer has initialised this."""
+        return self._until.get(path, 0)
+
     def initialize(self, trainer: Trainer) -> None:
         link = trainer.updater.get_optimizer("main").target
         self._until = dict.fromkeys(first_matches(link, self._keywords), math.inf)

@@ -1,6 +1,8 @@
-"""The rates that updates really used, for the log and for a plot."""
+"""The rates of a run: each group's peak, and those that updates really used."""
 
 import json
+import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +10,21 @@ import chainer
 from chainer.training import Trainer
 
 from cvfinetune._ranks import world
-from cvfinetune.optimizer_hooks import base_rate, is_trained, rate_groups
+from cvfinetune.optimizer_hooks import (
+    ParameterGroup,
+    RateGroup,
+    base_rate,
+    groups_by,
+    is_trained,
+    rate_groups,
+)
+from cvfinetune.training._clock import steps_in, steps_per_epoch, total_steps
+from cvfinetune.training.extensions._freeze import Freeze
 from cvfinetune.training.extensions._plots import Curves, draw
+from cvfinetune.training.extensions._scheduler import rate_schedule
 
 _MAX_POINTS = 1000
+_SEARCHED_STEPS = 10_000
 
 
 class RateReport(chainer.training.Extension):
@@ -66,6 +79,39 @@ class RateReport(chainer.training.Extension):
             self._report_trigger.serialize(serializer["trigger"])
         self._points = json.loads(serializer("points", json.dumps(self._points)))
         self._stride = int(serializer("stride", self._stride))
+
+
+def peak_groups(trainer: Trainer) -> list[ParameterGroup]:
+    """The groups, each with the highest rate that it gets while it trains.
+
+    What another extension than a `Scheduler` will do to the optimizer's rate is not known.
+    """
+    optimizer, total = trainer.updater.get_optimizer("main"), total_steps(trainer)
+    freezes = [e.extension for e in trainer._extensions.values() if isinstance(e.extension, Freeze)]
+    usual = rate_schedule(trainer) or (lambda t: base_rate(optimizer))
+    per_epoch, peaks = steps_per_epoch(trainer), dict[str, float]()
+
+    def named_rate(group: RateGroup, path: str) -> tuple[str, float] | None:
+        epoch = max((freeze.first_epoch(path) for freeze in freezes), default=0)
+        is_off = not group.params[path].update_rule.enabled and epoch <= trainer.updater.epoch
+        if is_off or epoch == math.inf or (start := steps_in(int(epoch), per_epoch)) >= total > 0:
+            return None
+        name = f"{group.name} (after epoch {epoch:g})" if epoch else group.name
+        if name not in peaks:
+            peaks[name] = _highest(group.schedule or usual, range(start, max(total, 1)))
+        return name, peaks[name] * group.factor
+
+    return groups_by(optimizer, named_rate)
+
+
+def _highest(schedule: Callable[[int], float], steps: range) -> float:
+    """A long run is searched coarsely, and then around the best step of that."""
+    stride = math.ceil(len(steps) / _SEARCHED_STEPS)
+    best = max(range(0, len(steps), stride), key=lambda n: schedule(steps[n]))
+    if stride > 1:
+        around = _highest(schedule, steps[max(best - stride, 0) : best + stride])
+        return max(around, float(schedule(steps[best])))
+    return float(schedule(steps[best]))
 
 
 def _rates(optimizer: chainer.Optimizer, step: int) -> dict[str, float]:

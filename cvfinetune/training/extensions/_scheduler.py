@@ -220,6 +220,18 @@ def attribute(optimizer: chainer.Optimizer, name: str) -> str:
     return name
 
 
+def rate_schedule(trainer: Trainer) -> _Schedule | None:
+    """The schedule that an initialised `Scheduler` gives the main optimizer's rate."""
+    optimizer = trainer.updater.get_optimizer("main")
+    for entry in trainer._extensions.values():
+        scheduler = entry.extension
+        if isinstance(scheduler, Scheduler) and scheduler._optimizer is optimizer:
+            for name, schedule in scheduler._schedules.items():
+                if attribute(optimizer, name) == rate_name(optimizer):
+                    return schedule
+    return None
+
+
 def writers(trainer: Trainer, optimizer: chainer.Optimizer, name: str) -> list[str]:
     """The names of the extensions that set a hyperparameter, once for each time that they do."""
     found = []
