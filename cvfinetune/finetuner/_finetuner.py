@@ -406,6 +406,7 @@ class Finetuner:
             self._loss.class_weights = _rows.balanced_weights(self.annotations, names)
         _effects.check_loss_options(self.options, self.clf, self._loss)
         _effects.check_precision(self.options, self.model, self.device.xp)
+        _optimizer.adapt(self.clf, self.options)
         self.clf.to_device(self.device)
 
     def _name_rows(self) -> None:

@@ -16,7 +16,7 @@ from cvfinetune.errors import UserError
 from cvfinetune.options import GIVEN_DEFAULTS, DefaultOutput, Options, compare, without_own
 
 _logger = logging.getLogger(__name__)
-_BUILT_IN = ("model_type", "optimizer")  # the saved arrays fit no other
+_BUILT_IN = ("model_type", "optimizer", "lora", "lora_targets")  # the saved arrays fit no other
 
 
 @dataclass

@@ -36,6 +36,10 @@ def check_combinations(options: Any) -> None:
         raise UserError(f"--{sources[0]} and --{sources[1]} both say where to start. Give one.")
     if options.warm_up and options.only_head:
         raise UserError("--warm_up ends by training all layers, --only_head never does. Give one.")
+    if options.lora and options.only_head:
+        raise UserError("--lora trains adapters and the head, --only_head does not. Give one.")
+    if not options.lora:
+        refuse_unused("without --lora", "lora_targets")
     if options.update_size and options.update_size % options.batch_size:
         raise UserError(
             f"--update_size ({options.update_size}) must be a multiple of --batch_size "

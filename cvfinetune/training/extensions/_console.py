@@ -7,8 +7,8 @@ import chainer
 from chainer.training import Trainer
 from tqdm import tqdm
 
-from cvfinetune.optimizer_hooks import parameter_groups
 from cvfinetune.training._clock import steps_per_epoch, total_steps
+from cvfinetune.training.extensions._rate_report import peak_groups
 
 
 def show(line: str) -> None:
@@ -16,9 +16,9 @@ def show(line: str) -> None:
     sys.stdout.flush()
 
 
-def show_groups(optimizer: chainer.Optimizer) -> None:
-    rows = [("group", "tensors", "parameters", "rate", "decay")]
-    for group in parameter_groups(optimizer):
+def show_groups(trainer: Trainer) -> None:
+    rows = [("group", "tensors", "parameters", "peak rate", "decay")]
+    for group in peak_groups(trainer):
         count = sum(param.size for param in group.params.values() if param.array is not None)
         tensors = str(len(group.params))
         rows.append((group.name, tensors, f"{count:,}", f"{group.rate:g}", f"{group.decay:g}"))

@@ -8,9 +8,9 @@ import chainer
 from chainer.training import Trainer
 
 from cvfinetune._ranks import world
-from cvfinetune._storage import Archive, RunFolder, restore
+from cvfinetune._storage import Archive, RunFolder
 from cvfinetune.errors import UserError
-from cvfinetune.models import save_weights
+from cvfinetune.models import restore_merged, save_weights
 from cvfinetune.optimizer_hooks import averaged_weights
 from cvfinetune.optimizers import diverged
 from cvfinetune.training.extensions import Best
@@ -80,7 +80,7 @@ class BestWeights(chainer.training.Extension):
         best = world().from_first(lambda: Archive.read(path) if path.exists() else None)
         if best is None:
             return None
-        restore(trainer.updater.get_optimizer("main").target, best.arrays)
+        restore_merged(trainer.updater.get_optimizer("main").target, best.arrays)
         return best.meta
 
     def carry_over(self, source: RunFolder, target: RunFolder) -> None:

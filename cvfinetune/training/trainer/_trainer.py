@@ -85,8 +85,8 @@ class Trainer(chainer.training.Trainer):
         intervals = {**DEFAULT_INTERVALS, **intervals}
         if evaluator is not None:
             self._add_validation(evaluator, intervals.get("eval", self._is_validation_due))
-        if options.changed("only_head", "freeze", "unfreeze") or options.warm_up:
-            frozen = ["backbone"] * options.only_head + options.freeze
+        if options.changed("only_head", "lora", "freeze", "unfreeze") or options.warm_up:
+            frozen = ["backbone"] * bool(options.only_head or options.lora) + options.freeze
             self.extend(extensions.Freeze(frozen, options.unfreeze_epochs, options.warm_up or 0))
         self._add_reports(opts, intervals)
         self._add_snapshots(intervals["snapshot"])
@@ -131,7 +131,7 @@ class Trainer(chainer.training.Trainer):
             self._write_evaluation(self._show_validation("Validation"))
             return
         if world().is_first:
-            show_groups(self.optimizer)
+            show_groups(self)
             self._carry_over_best(folder)
         if (init_eval or self.options.init_eval) and self.is_before_training:
             self._show_validation("Before training")
