@@ -35,7 +35,7 @@ class Run:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser()
         self._folder = RunFolder(self.path)
-        if not (self._folder.results() or self._folder.has_record()):
+        if not (self._folder.results() or self._folder.has_record() or self._folder.replaced()):
             raise UserError(f"{self.path} holds no weights and no run. Give a run's folder.")
 
     def __repr__(self) -> str:
@@ -99,6 +99,10 @@ class Run:
             return folder.final
         for path in filter(Path.exists, [*folder.all_checkpoints(), folder.best]):
             return path
+        for aside in folder.replaced():
+            if any(path.suffix == ".npz" for path in aside.results()):
+                _logger.warning("%s has no weights yet. Taking those that it replaces.", self.path)
+                return Run(aside.path).weights
         raise UserError(f"{self.path} holds no weights. Give a run folder or a weights file.")
 
 

@@ -1,20 +1,25 @@
 """The files of one run, and the lock that keeps a second run out."""
 
 import contextlib
+import json
 import logging
 import os
 import re
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, Self
 
 from cvfinetune._storage._atomic import PARTIAL_SUFFIX
+from cvfinetune._storage._outputs import Kind, is_of, marked, unedited
+from cvfinetune._text import read_text, read_yaml
 from cvfinetune.errors import UserError
 
 SPLIT_COLUMNS = ("path", "label", "split", "group")
+REPORT = marked(b'content="cvfinetune report"', b"#scores b { display: block; font-size: 26px; }")
 
+_PLOT, _PLOTS = marked(b"Software\0cvfinetune"), ("accuracy", "loss", "lr")
 _logger = logging.getLogger(__name__)
 _held_locks: set[BinaryIO] = set()
 
@@ -28,11 +33,13 @@ class RunFolder:
         self.recipe = self.path / "fit.yml"
         self.trials = self.path / "fit_trials"
         self.report = self.path / "report.html"
-        self.scores = [self.report, self.path / "scores.json", self.path / "predictions.csv"]
+        self.scores = self.path / "scores.json"
+        self.predictions = self.path / "predictions.csv"
         self.meta = self.path / "meta"
         self.arguments = self.meta / "args.yml"
         self.versions = self.meta / "versions.yml"
         self.validation = self.meta / "validation.csv"
+        self.held_out = self.meta / "held_out.json"
         self.photos = self.meta / "photos.yml"
         self.trained = self.meta / "trained.txt"
         self.final = self.path / "clf_final.npz"
@@ -41,6 +48,7 @@ class RunFolder:
         self.checkpoints = self.path / "checkpoints"
         self.latest = self.checkpoints / "latest_ckpt.npz"
         self.previous = self.checkpoints / "previous_ckpt.npz"
+        self._replaced = self.path / ".replaced"
         self._lock = self.path / ".lock"
 
     @classmethod
@@ -77,29 +85,76 @@ class RunFolder:
 
     def has_record(self) -> bool:
         """Whether `train` or `fit` has begun here."""
-        return os.path.isfile(self.recipe) or os.path.isfile(self.arguments)
+        return os.path.isfile(self.recipe) or is_of(_is_arguments, self.arguments)
 
-    def refuse_foreign_split(self, *inputs: str | None) -> None:
-        """Before a run writes split.csv, a name that people use too."""
-        is_read = os.path.realpath(self.split) in map(os.path.realpath, filter(None, inputs))
-        if is_read or (self.split.exists() and not self._has_own_split()):
-            raise UserError(f"This run would replace {self.split}. Choose another folder with -o.")
+    def files(self) -> list[Path]:
+        """All that a run has written here, and nothing that users have put beside it."""
+        kinds = self.kinds_of_training()
+        if self.has_record():
+            kinds |= {self.split: marked(",".join(SPLIT_COLUMNS).encode())}
+            kinds |= dict.fromkeys([self.held_out, *self.events()], _any)
+            kinds |= dict.fromkeys(self.path.glob("*.png"), _PLOT) | self._kinds_of_plots(_PLOTS)
+        if self.recipe.exists():
+            kinds |= self.kinds_of_scores()
+        trials = [path for trial in self.trials.glob("*") for path in RunFolder(trial).files()]
+        ours = [path for path, kind in kinds.items() if is_of(kind, path)]
+        return list(dict.fromkeys([*trials, *ours, *self.results()]))
 
-    def _has_own_split(self) -> bool:
-        with contextlib.suppress(OSError), self.split.open("rb") as file:
-            return file.readline(100).strip() == ",".join(SPLIT_COLUMNS).encode()
-        return False
+    def kinds_of_training(self, plots: Iterable[str] = _PLOTS) -> dict[Path, Kind]:
+        """For the guard: what every run writes. `results` has the weights."""
+        of_record = [self.versions, self.validation, self.photos, self.trained]
+        return {
+            self.log: _is_log,
+            self.evaluation: _is_evaluation,
+            self.arguments: _is_arguments,
+            self.exception: marked(b"PK\3\4"),
+            **dict.fromkeys(of_record, lambda _: self.has_record()),
+            **self._kinds_of_plots(plots),
+        }
 
-    def clear(self) -> None:
-        """Remove an earlier run's results. Files that users put here stay."""
-        shutil.rmtree(self.trials, ignore_errors=True)
-        ours = [self.split] * self._has_own_split() + self.scores * self.recipe.exists()
-        for path in (*ours, self.exception, self.evaluation, *self.results()):
-            path.unlink(missing_ok=True)
+    def kinds_of_scores(self) -> dict[Path, Kind]:
+        return {self.report: REPORT, self.scores: _is_scores, self.predictions: unedited("path,")}
+
+    def kind_of_split(self) -> dict[Path, Kind]:
+        return {self.split: unedited(",".join(SPLIT_COLUMNS))}
+
+    def events(self) -> list[Path]:
+        return list(self.path.glob("tensorboard/events.out.tfevents.*"))
+
+    def _kinds_of_plots(self, names: Iterable[str]) -> dict[Path, Kind]:
+        paths = (self.path / f"{name}.png" for name in names)
+        return dict.fromkeys(paths, lambda path: self.has_record() or _PLOT(path))
+
+    def set_aside(self, paths: Iterable[Path]) -> "RunFolder":
+        """Move files into a folder of their own, where they stay until `drop_replaced`."""
+        aside = RunFolder(self._replaced / str(len(self.replaced()) + 1))
+        _move(paths, self.path, aside.path)
+        return aside
+
+    def put_back(self, aside: "RunFolder") -> None:
+        """Remove what a failed run has begun, and restore what it was to replace."""
+        for path in self.files():
+            path.unlink()
+        _move([p for p in aside.path.rglob("*") if not p.is_dir()], aside.path, self.path)
+        shutil.rmtree(aside.path if len(self.replaced()) > 1 else self._replaced)
+
+    def replaced(self) -> list["RunFolder"]:
+        """The runs that are set aside, the newest first."""
+        numbers = (int(p.name) for p in self._replaced.glob("*") if p.name.isdecimal())
+        return [RunFolder(self._replaced / str(n)) for n in sorted(numbers, reverse=True)]
+
+    def drop_replaced(self) -> None:
+        for aside in self.replaced():
+            shutil.rmtree(aside.path)
+        folders = sorted(self.trials.glob("**/"), reverse=True)
+        for folder in (self._replaced, *folders):
+            with contextlib.suppress(OSError):
+                folder.rmdir()  # if it is empty
 
     def remove_partial_files(self) -> None:
-        for folder in (self.path, self.meta, self.checkpoints):
-            for path in folder.glob(f".*{PARTIAL_SUFFIX}"):
+        """Those that a killed run has left. The small ones give way to the next write anyway."""
+        for pattern in (".clf_*.npz", "checkpoints/.*_ckpt.npz"):
+            for path in self.path.glob(pattern + PARTIAL_SUFFIX):
                 path.unlink()
 
     @contextlib.contextmanager
@@ -135,6 +190,36 @@ class RunFolder:
 
 class FolderBusy(UserError):
     """A running process holds the folder."""
+
+
+def _any(path: Path) -> bool:
+    return True
+
+
+def _is_log(path: Path) -> bool:
+    rows = json.loads(read_text(path))
+    return isinstance(rows, list) and all(isinstance(r, dict) and "iteration" in r for r in rows)
+
+
+def _is_evaluation(path: Path) -> bool:
+    scores = read_yaml(path)
+    is_numeric = isinstance(scores, dict) and all(isinstance(v, float) for v in scores.values())
+    return is_numeric and (not scores or any("main/" in str(key) for key in scores))
+
+
+def _is_arguments(path: Path) -> bool:
+    return b"\nmodel_type: " in b"\n" + path.read_bytes()
+
+
+def _is_scores(path: Path) -> bool:
+    scores = json.loads(read_text(path))
+    return isinstance(scores, dict) and {"photos", "unknown", "unreadable"} <= scores.keys()
+
+
+def _move(paths: Iterable[Path], source: Path, target: Path) -> None:
+    for path in paths:
+        (moved := target / path.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(path, moved)  # checkpoints/ may be a link to another disk
 
 
 if sys.platform == "win32":

@@ -6,7 +6,9 @@ from cvfinetune.finetuner._effects import gains_from_bfloat16
 from cvfinetune.finetuner._factory import FinetunerFactory, old_finetuner
 from cvfinetune.finetuner._finetuner import Finetuner
 from cvfinetune.finetuner._machine import computing, select_device, versions
-from cvfinetune.finetuner._start import Start, claimed_output, plan_start, resume_command
+from cvfinetune.finetuner._output import check_output, claimed_output
+from cvfinetune.finetuner._photo_record import write_photo_record
+from cvfinetune.finetuner._start import Start, plan_start, resume_command
 from cvfinetune.finetuner._starting_model import find_weights, set_input, set_up
 
 __all__ = ["DefaultFinetuner", "Finetuner", "FinetunerFactory", "MPIFinetuner"]

@@ -6,7 +6,8 @@ import dataclasses
 import functools
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import chainer
@@ -15,7 +16,7 @@ from chainer.training.updaters import StandardUpdater
 
 from cvfinetune import kernels
 from cvfinetune._seeding import Stream, seed_globals
-from cvfinetune._storage import RunFolder, write_yaml
+from cvfinetune._storage import Kind, RunFolder, write_yaml
 from cvfinetune.data import (
     Annotations,
     Augmentation,
@@ -33,11 +34,11 @@ from cvfinetune.errors import UserError
 from cvfinetune.finetuner import _effects, _feeding, _machine, _optimizer, _rows
 from cvfinetune.finetuner._caching import Caching
 from cvfinetune.finetuner._held_out import HeldOut, must_hold_out
+from cvfinetune.finetuner._output import check_output, claimed_output
 from cvfinetune.finetuner._photo_record import write_photo_record
 from cvfinetune.finetuner._start import (
     Start,
     check_same_data,
-    claimed_output,
     plan_start,
     resume_command,
 )
@@ -218,6 +219,13 @@ class Finetuner:
         kwargs |= {"opts": self.opts, "updater": self.updater, "evaluator": self.evaluator}
         return self.trainer_cls(**kwargs)
 
+    def inputs(self) -> Iterator[Any]:
+        """The files that the run reads, and which no output may replace."""
+        options, photos = self.options, self.all_photos
+        yield from (getattr(self.opts, "config", None), options.data, options.validate_on)
+        yield from (options.load, options.weights, *options.part_paths.values())
+        yield from (*photos.files, *map(photos.image_path, photos.uuids))
+
     def check(self) -> None:
         """Raise what `run` would raise before its first step. Make a new finetuner to run."""
         with self._computing():
@@ -279,7 +287,10 @@ class Finetuner:
         self.data_config = DataConfig.read(path) if path else DataConfig({}, "data.yml")
         self.annotations = whole = self._ranks.first_on_each_machine(self._read_data)
         self.all_photos = whole
-        self._held_out = self._hold_out() if must_hold_out(whole, options) else None
+        self._holds_out = must_hold_out(whole, options)
+        if options.given("output") and self._holds_out and not options.only_eval:
+            self._ranks.from_first(self._check_output)  # before features are computed
+        self._held_out = self._hold_out() if self._holds_out else None
         tested = whole.uuids_in(Role.TEST) or (self._held_out and whole.test_uuids)
         self._tested = whole.validating_on(tested) if tested else None
         if self._held_out:
@@ -317,8 +328,6 @@ class Finetuner:
         self.annotations = annotations
 
     def _hold_out(self) -> HeldOut:
-        if not self._start.checkpoint:
-            RunFolder(self.options.output).refuse_foreign_split(self.options.data)
         if self._start.checkpoint and (saved := self._start.checkpoint.meta["run"].get("held_out")):
             return HeldOut.saved(self.annotations, saved)
         if self.options.validate_on:
@@ -435,9 +444,31 @@ class Finetuner:
             graph=not options.no_graph,
         )
 
+    def _written(self, folder: RunFolder) -> dict[Path, Kind]:
+        options, trainer = self.options, getattr(self, "trainer", None)
+        kinds = folder.kinds_of_training(["lr", *getattr(trainer, "plots", ())])
+        if options.only_eval:
+            record = [] if folder.results() else [p for p in kinds if p.parent == folder.meta]
+            return {path: kinds[path] for path in (folder.evaluation, *record)}
+        if self._holds_out and not (self._start.in_place and folder.split.exists()):
+            kinds |= folder.kind_of_split()
+        events = folder.events() if options.tensorboard else []
+        return kinds | dict.fromkeys(events, lambda _: folder.has_record())
+
+    def _check_output(self) -> None:
+        check_output(self.options, self._written, self.inputs, self._start.in_place)
+
     def _claim_output(self, stack: contextlib.ExitStack) -> str:
-        folder = stack.enter_context(claimed_output(self.options, self._start))
-        if not (self.options.only_eval and folder.results()):  # the record of that run stays
+        options = self.options
+        claim = claimed_output(options, self._written, self.inputs, self._start.in_place)
+        folder = stack.enter_context(claim)
+        if options.only_eval and folder.results():  # the record of that run stays
+            if not (self._keeps_head or options.overwrite):
+                raise UserError(
+                    f"--only_eval would score an untrained head over {folder.evaluation}. To "
+                    "score that run, add --resume."
+                )
+        else:
             settings = stored_form(self.opts, self.options) | {"output": str(folder.path)}
             if not self.options.given("n_jobs") and "n_jobs" not in own_flags(settings):
                 settings["n_jobs"] = getattr(self.train_iter, "n_jobs", 0)

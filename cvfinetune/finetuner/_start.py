@@ -1,19 +1,20 @@
-"""Where a run writes, and whether it starts afresh or from a checkpoint."""
+"""Whether a run starts afresh or from a checkpoint."""
 
-import contextlib
-import itertools
 import logging
+import re
 import secrets
 import shlex
+import subprocess
 import sys
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from cvfinetune._storage import Archive, FolderBusy, RunFolder, read_checkpoint
+from cvfinetune._storage import Archive, RunFolder, read_checkpoint
 from cvfinetune.errors import UserError
-from cvfinetune.options import GIVEN_DEFAULTS, DefaultOutput, Options, compare, without_own
+from cvfinetune.finetuner._output import free_outputs
+from cvfinetune.options import GIVEN_DEFAULTS, Options, compare, without_own
+from cvfinetune.runs import Run
 
 _logger = logging.getLogger(__name__)
 _BUILT_IN = ("model_type", "optimizer", "lora", "lora_targets")  # the saved arrays fit no other
@@ -40,7 +41,7 @@ def plan_start(options: Options) -> Start:
                 f"{folder.final} has no checkpoint, so --resume auto would replace it. Choose "
                 "another folder with -o, or use --overwrite without --resume."
             )
-        start.in_place = True
+        start.in_place = _began_here(options, folder)
     elif options.resume is not None:
         start.source = folder.path if options.resume in ("", "auto") else Path(options.resume)
         if start.source == folder.path and not folder.path.exists():
@@ -52,7 +53,7 @@ def plan_start(options: Options) -> Start:
         start.finished = start.in_place and from_latest and _is_finished(options, start, folder)
 
     if not start.in_place:
-        start.settled["output"] = next(_free_outputs(options))
+        start.settled["output"] = next(free_outputs(options))
     if options.seed is None:
         start.settled.setdefault("seed", secrets.randbelow(2**31))
     return start
@@ -94,50 +95,12 @@ def check_same_data(options: Options, checkpoint: Archive, data: dict[str, Any])
     _logger.warning(difference)
 
 
-@contextlib.contextmanager
-def claimed_output(options: Options, start: Start) -> Iterator[RunFolder]:
-    """Lock the output folder for the block, and remove a run that is to be replaced."""
-    with contextlib.ExitStack() as stack:
-        for output in [options.output] if start.in_place else _free_outputs(options):
-            folder = RunFolder(output)
-            try:
-                stack.enter_context(folder.locked())
-                break
-            except FolderBusy:
-                if options.only_eval:  # it only adds evaluation.yml, and may do so beside a run
-                    yield folder
-                    return
-                if start.in_place or not _gives_way(options):
-                    raise
-        folder.remove_partial_files()
-        if not (options.only_eval or start.in_place):
-            folder.clear()
-        yield folder
-
-
-def _gives_way(options: Options) -> bool:
-    return not (options.given("output") or options.overwrite)
-
-
-def _free_outputs(options: Options) -> Iterator[str]:
-    if _gives_way(options):
-        for name in itertools.chain([".out"], (f".out-{n}" for n in itertools.count(2))):
-            if not RunFolder(name).results():
-                yield DefaultOutput(name)
-    folder = RunFolder(options.output)
-    if folder.results() and not options.only_eval:
-        if not options.overwrite:
-            raise UserError(
-                f"{folder.path} already holds a run. Use --resume to go on with it, --overwrite "
-                "to replace it, or another folder with -o."
-            )
-        for source in filter(None, [options.load, options.weights, *options.part_paths.values()]):
-            if RunFolder.around(source).is_same(folder):
-                raise UserError(
-                    f"--overwrite would delete {source}, which this run starts from. "
-                    "Choose another folder with -o."
-                )
-    yield options.output
+def _began_here(options: Options, folder: RunFolder) -> bool:
+    """Whether the folder's files, if any, are from this command, killed before a checkpoint."""
+    if not folder.has_record() or folder.recipe.exists():
+        return False
+    differing = compare(options, without_own(Run(folder.path).options)).differing
+    return not differing or options.resume_options == "given"
 
 
 def _is_finished(options: Options, start: Start, folder: RunFolder) -> bool:
@@ -161,4 +124,13 @@ def resume_command(options: Options, n_ranks: int) -> str:
             del words[at : at + (2 if words[at + 1 : at + 2] == [value] else 1)]
     if not options.given("output"):
         words += ["-o", options.output]
-    return shlex.join([*launcher, *words, "--resume"])
+    return " ".join(map(_quoted, [*launcher, *words, "--resume"]))
+
+
+def _quoted(word: str) -> str:
+    if sys.platform != "win32":
+        return shlex.quote(word)
+    if re.fullmatch(r"[\w.:\\/=+-]+", word):
+        return word
+    # list2cmdline quotes only for a space, but cmd.exe also acts on & and the like.
+    return '"' + subprocess.list2cmdline([f" {word}"])[2:]

@@ -10,20 +10,20 @@ import numpy as np
 
 from cvfinetune.errors import UserError
 from cvfinetune.models._base import Model
-from cvfinetune.models._loss import CrossEntropy
 from cvfinetune.models._weights import Weights, save_weights
+from cvfinetune.tasks import Classification, Loss
 
 
 class Classifier(chainer.Chain):
     """`classifier(images, labels)` reports `loss` and the `evaluations`, and returns the loss.
 
-    Images have the shape (N, 3, H, W) and labels (N,). A subclass may add links, and take further
-    arrays in `forward`: it gets one for each item of the dataset's examples.
+    Images have the shape (N, 3, H, W) and labels (N,), or (N, rows) for the other tasks. A subclass
+    may add links, and take further arrays in `forward`: it gets one for each item of the dataset's examples.
 
     Args:
         model: It becomes the link `model`.
         layer_name: The stage that gives the logits. By default the last.
-        loss_func: A function of logits and labels. By default `CrossEntropy()`.
+        loss_func: A function of logits and labels. By default that of the model's task.
 
     Examples:
         >>> from cvfinetune.models import ResNet18
@@ -47,7 +47,7 @@ class Classifier(chainer.Chain):
     ) -> None:
         super().__init__()
         self.layer_name = layer_name or model.stages()[-1].name
-        self.loss_func = loss_func or CrossEntropy()
+        self.loss_func = loss_func or model.task.loss()
         with self.init_scope():
             self.model = model
 
@@ -64,7 +64,7 @@ class Classifier(chainer.Chain):
         """
         methods = ("__call__", "forward", "loss")
         inherited = all(getattr(type(self), m) is getattr(Classifier, m) for m in methods)
-        return inherited and isinstance(self.loss_func, CrossEntropy)
+        return inherited and isinstance(self.loss_func, Loss)
 
     def forward(self, images: Any, labels: Any) -> chainer.Variable:
         """The batch's loss."""
@@ -73,9 +73,9 @@ class Classifier(chainer.Chain):
         stages = {"start": self.model.stage_after(self.cached_stage)} if self.cached_stage else {}
         logits = self.model(images, layer_name=self.layer_name, **stages)
         loss = self.loss(logits, labels)
-        # A mixed image counts for the class that has the larger share in it.
-        main_labels = labels if labels.ndim == 1 else chainer.as_array(labels).argmax(1)
-        self.report(loss=loss, **self.evaluations(logits, main_labels))
+        if labels.ndim == 2 and isinstance(self.model.task, Classification):
+            labels = chainer.as_array(labels).argmax(1)  # a mixed image counts for its larger share
+        self.report(loss=loss, **self.evaluations(logits, labels))
         return loss
 
     def loss(self, logits: chainer.Variable, labels: Any, **kwargs: Any) -> chainer.Variable:
@@ -84,12 +84,7 @@ class Classifier(chainer.Chain):
 
     def evaluations(self, logits: chainer.Variable, labels: Any) -> dict[str, Any]:
         """Metrics by name, each a mean over the batch."""
-        scores, labels = logits.array, chainer.as_array(labels)
-        hits = {"accuracy": scores.argmax(1) == labels}
-        names = self.model.class_names or range(scores.shape[1])
-        if sum(name is not None for name in names) > 5:
-            hits["top5_accuracy"] = _places(scores, labels) < 5
-        return {name: hit.mean(dtype=np.float64) for name, hit in hits.items()}
+        return self.model.task.batch_metrics(self.model, logits.array, chainer.as_array(labels))
 
     def report(self, **values: Any) -> None:
         """Send means over the batch to the log, as main/NAME or val/main/NAME."""
@@ -116,14 +111,3 @@ class Classifier(chainer.Chain):
                 f"The head in {path} has {self.n_classes} rows, and not {n_classes}. "
                 "For a fresh head, pass finetune=True."
             )
-
-
-def _places(scores: Any, labels: Any) -> Any:
-    """How many rows come before each label's. A sort would make a GPU wait.
-
-    Of equal scores the first row wins, and NaN comes last.
-    """
-    xp = chainer.backend.get_array_module(scores)
-    rows, labels = xp.arange(scores.shape[1]), labels[:, None]
-    own = xp.where(rows == labels, scores, -np.inf).max(1, keepdims=True)
-    return len(rows) - xp.where(rows < labels, scores < own, scores <= own).sum(1)

@@ -1,18 +1,40 @@
-"""What a photo's target is: one label, several labels, or numbers."""
+"""What a photo's target is: one label, several labels, or numbers. A task owns all that follows."""
 
-from typing import Any
+from cvfinetune.tasks._class_results import NO_CLASS, Evaluation, Outcome, Prediction
+from cvfinetune.tasks._classification import (
+    Classification,
+    CrossEntropy,
+    as_probabilities,
+    check_label,
+    check_labels,
+    hinge,
+)
+from cvfinetune.tasks._heads import Head, Heads, Regularisation
+from cvfinetune.tasks._multi_label import BinaryCrossEntropy, LabelPrediction, MultiLabel
+from cvfinetune.tasks._regression import Regression, SquaredError, ValuePrediction
+from cvfinetune.tasks._results import Gallery, Plot, Results, Table, percent
+from cvfinetune.tasks._score import Score
+from cvfinetune.tasks._targets import LabelRow, Target, Values, names_in
+from cvfinetune.tasks._task import (
+    Loss,
+    Outputs,
+    Task,
+    described_task,
+    new_task,
+    other_task_hint,
+    weights_beside,
+)
 
-
-class Task:
-    name = ""
-
-    def description(self) -> dict[str, Any]:
-        return {}
-
-
-class Classification(Task):
-    name = "classification"
-
-
-def described_task(description: dict[str, Any]) -> Task:
-    return Classification()
+__all__ = [
+    "BinaryCrossEntropy",
+    "Classification",
+    "LabelPrediction",
+    "LabelRow",
+    "Loss",
+    "MultiLabel",
+    "Regression",
+    "Results",
+    "SquaredError",
+    "Task",
+    "ValuePrediction",
+]

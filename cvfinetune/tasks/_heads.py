@@ -2,13 +2,10 @@
 
 from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import chainer
 import numpy as np
-
-from cvfinetune.auto._scores import log_softmax, photo_weights, temperature
-from cvfinetune.models import Model
 
 _ITERATIONS, _HISTORY = 40, 8
 _ROWS_AT_ONCE = 1024
@@ -22,20 +19,20 @@ class Head(NamedTuple):
         return features @ self.W.T + self.b
 
     @classmethod
-    def of(cls, model: Model) -> "Head":
-        host, layer = chainer.backend.CpuDevice(), model.clf_layer
+    def of(cls, layer: chainer.Link) -> "Head":
+        host = chainer.backend.CpuDevice()
         return cls(host.send(layer.W.array).copy(), host.send(layer.b.array).copy())
 
     def temperature_scaled(self, divisor: float) -> "Head":
         return Head(self.W / divisor, self.b / divisor)
 
-    def put_into(self, model: Model) -> None:
-        for param, values in zip((model.clf_layer.W, model.clf_layer.b), self, strict=True):
-            param.array[...] = model.device.send(values.astype(np.float32))
+    def put_into(self, layer: chainer.Link) -> None:
+        for param, values in zip((layer.W, layer.b), self, strict=True):
+            param.array[...] = layer.device.send(values.astype(np.float32))
 
 
 class Regularisation(NamedTuple):
-    """Features are whitened by their covariance within classes before an L2 penalty applies.
+    """Features are whitened by their covariance before an L2 penalty applies.
 
     Attributes:
         shrinkage: The share of a multiple of the identity in that covariance.
@@ -46,63 +43,67 @@ class Regularisation(NamedTuple):
     penalty: float
 
 
-REGULARISATIONS = [
-    Regularisation(*pair) for pair in [(0.7, 30), (0.3, 30), (0.1, 30), (0.7, 3), (0.7, 300)]
-]
-
-
 class Heads:
-    """Makes heads from the training photos' features, which it centres in place."""
+    """Makes heads for a model's task from the training photos' features, which it centres in place.
 
-    def __init__(self, model: Model, features: np.ndarray, labels: np.ndarray, balanced: bool):
-        self._labels, self._weights = labels, photo_weights(labels, balanced).astype(np.float32)
+    It minimises the task's own loss, so a new task needs nothing of its own here.
+    """
+
+    regularisations: ClassVar = [
+        *(Regularisation(shrinkage, 30) for shrinkage in (0.7, 0.3, 0.1)),
+        *(Regularisation(0.7, penalty) for penalty in (3, 300)),
+    ]
+    """The first is taken unless validation clearly prefers another."""
+
+    def __init__(self, model: Any, features: np.ndarray, targets: np.ndarray, balanced: bool):
+        self._task, self._n_rows = model.task, model.n_classes
+        self._targets, self._balanced = targets, balanced
         self._centre = features.mean(0)
         features -= self._centre
         self._features, width = features, features.shape[1]
-        self._means = np.stack([features[labels == n].mean(0) for n in range(model.n_classes)])
-        self._within = np.zeros((width, width))
-        for start in range(0, len(labels), _ROWS_AT_ONCE):
-            rows = slice(start, start + _ROWS_AT_ONCE)
-            residuals = features[rows] - self._means[labels[rows]]
-            self._within += residuals.T @ residuals / len(labels)
-        # With one photo for each class, only the means vary.
-        variance = self._within.trace() / width + 1e-2 * np.mean(self._means**2) + 1e-12
+        self._covariance = np.zeros((width, width))
+        for start in range(0, len(targets), _ROWS_AT_ONCE):
+            noise = self._noise(slice(start, start + _ROWS_AT_ONCE))
+            self._covariance += noise.T @ noise / len(targets)
+        variance = self._covariance.trace() / width + self._least_variance() + 1e-12
         self._prior = np.full(width, variance) / np.square(model.feature_weights)
         self._whitenings: dict[float, np.ndarray] = {}
 
-    def logistic(self, regularisation: Regularisation) -> Head:
-        """Logistic regression."""
-        whiten = self._whitening(regularisation.shrinkage)
-        features, labels, weights = self._features, self._labels, self._weights
-        decay, each = regularisation.penalty / len(labels), np.arange(len(labels))
+    def solved(self, regularisation: Regularisation) -> Head:
+        whiten, features = self._whitening(regularisation.shrinkage), self._features
+        decay = regularisation.penalty / len(features)
 
         def loss_and_gradient(x: np.ndarray) -> tuple[float, np.ndarray]:
             w, b = x[:, :-1], x[:, -1]
-            logs = log_softmax(features @ (w @ whiten).T + b)
-            errors = np.exp(logs)
-            errors[each, labels] -= 1
-            errors *= weights[:, None]
-            loss = decay / 2 * np.vdot(w, w) - weights @ logs[each, labels]
+            loss, errors = self._loss_and_errors(features @ (w @ whiten).T + b)
+            loss = decay / 2 * np.vdot(w, w) + loss
             return float(loss), np.c_[errors.T @ features @ whiten.T + decay * w, errors.sum(0)]
 
-        x = _minimise(loss_and_gradient, np.zeros((len(self._means), len(whiten) + 1), np.float32))
+        x = _minimise(loss_and_gradient, np.zeros((self._n_rows, len(whiten) + 1), np.float32))
         return self._uncentred(x[:, :-1] @ whiten, x[:, -1])
 
-    def discriminant(self, shrinkage: float, smoothing: float) -> Head:
-        """Linear discriminant analysis, as sure as training with smoothed labels would make it."""
-        whiten = self._whitening(shrinkage)
-        means = self._means @ whiten.T
-        w, b = (
-            means @ whiten,
-            np.log(np.bincount(self._labels, self._weights)) - (means**2).sum(1) / 2,
-        )
-        w, b = w - w.mean(0), b - b.mean()
-        divisor = temperature(Head(w, b)(self._features), self._labels, smoothing)
-        return self._uncentred(w, b).temperature_scaled(divisor)
+    def to_train(self, smoothing: float) -> Head:
+        """The head from which training starts, and that it gets again on the trained features."""
+        return self.solved(self.regularisations[0])
+
+    def _loss_and_errors(self, logits: np.ndarray) -> tuple[Any, np.ndarray]:
+        """The mean over the photos, summed over the rows, and its gradient."""
+        weights = self._task.balancing(self._targets, self._n_rows) if self._balanced else None
+        with chainer.force_backprop_mode():
+            loss = self._task.loss(0, weights)(x := chainer.Variable(logits), self._targets)
+            loss.backward()
+        return loss.array * self._n_rows, x.grad * self._n_rows
+
+    def _noise(self, photos: slice) -> np.ndarray:
+        """The part of the features that whitening is to even out."""
+        return self._features[photos]
+
+    def _least_variance(self) -> float:
+        return 0.0
 
     def _whitening(self, shrinkage: float) -> np.ndarray:
         if shrinkage not in self._whitenings:
-            covariance = (1 - shrinkage) * self._within + shrinkage * np.diag(self._prior)
+            covariance = (1 - shrinkage) * self._covariance + shrinkage * np.diag(self._prior)
             root = np.linalg.cholesky(covariance)
             self._whitenings[shrinkage] = np.linalg.inv(root).astype(np.float32)
         return self._whitenings[shrinkage]

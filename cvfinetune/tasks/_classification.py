@@ -1,0 +1,240 @@
+"""One label for each photo."""
+
+import dataclasses
+import functools
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import chainer
+import chainer.functions as F
+import numpy as np
+
+from cvfinetune.errors import UserError
+from cvfinetune.kernels import check
+from cvfinetune.tasks._class_results import Evaluation, Outcome, Prediction
+from cvfinetune.tasks._heads import Head, Heads
+from cvfinetune.tasks._score import Score
+from cvfinetune.tasks._targets import LabelRow, Target
+from cvfinetune.tasks._task import Loss, Task, weights_beside
+
+_UNEQUAL = 4  # the largest class over the smallest
+_DISCRIMINANT_SHRINKAGE = 0.3
+
+
+class CrossEntropy(Loss):
+    """Softmax cross entropy in float32, for labels or for rows of probabilities.
+
+    It is a plain mean over images, also with `class_weights`, so that the parts of a batch add
+    up to the whole. Call it with logits of shape (N, classes), and labels of shape (N,) or
+    (N, classes).
+
+    Args:
+        label_smoothing: The share of the target that is spread over all classes.
+        class_weights: A factor for the images of each class.
+
+    Examples:
+        >>> loss = CrossEntropy()(np.zeros((1, 2), np.float32), np.array([0]))
+        >>> round(loss.item(), 3)
+        0.693
+    """
+
+    def __call__(self, logits: chainer.Variable, labels: Any) -> chainer.Variable:
+        logits = F.cast(logits, np.float32)
+        n_images, n_rows = logits.shape
+        wanted = as_probabilities(labels, n_rows)
+        targets = wanted * (1 - self.label_smoothing) + self.label_smoothing / n_rows
+        if self.class_weights is not None:
+            targets *= (wanted * weights_beside(logits, self.class_weights)).sum(1, keepdims=True)
+        return F.sum(F.log_softmax(logits) * targets) / -n_images
+
+
+def hinge(logits: chainer.Variable, labels: Any, class_weight: Any = None) -> chainer.Variable:
+    """One against all: max(0, 1 - margin), summed over the rows and averaged over images."""
+    wanted = as_probabilities(labels, logits.shape[1])
+    losses = F.relu(1 - F.cast(logits, np.float32) * (2 * wanted - 1))
+    if class_weight is not None:
+        losses *= (wanted * class_weight).sum(1, keepdims=True)
+    return F.sum(losses) / len(logits)
+
+
+def as_probabilities(labels: Any, n_rows: int) -> Any:
+    """Labels as one-hot rows. Rows stay as they are."""
+    labels = chainer.as_array(labels)
+    if labels.ndim == 2:
+        return labels
+    check_labels(labels, n_rows)
+    xp = chainer.backend.get_array_module(labels)
+    return (labels[:, None] == xp.arange(n_rows)).astype(np.float32)
+
+
+def check_labels(labels: Any, n_rows: int) -> None:
+    for label in (labels.min(), labels.max()):
+        check(label, functools.partial(check_label, n_rows=n_rows))
+
+
+def check_label(label: int, n_rows: int) -> None:
+    if not 0 <= (label := int(label)) < n_rows:
+        raise UserError(
+            f"The Dataset gives the label {label}, but the head's rows are 0 to {n_rows - 1}. "
+            "Classes are numbered from 0: check --label_shift, and what the Dataset does with it."
+        )
+
+
+class ClassHeads(Heads):
+    """Logistic regression, on features that are whitened by their covariance within classes."""
+
+    def to_train(self, smoothing: float) -> Head:
+        """Linear discriminant analysis, as sure as training with smoothed labels would make it.
+
+        Training from this head ends better than from a logistic one.
+        """
+        whiten = self._whitening(_DISCRIMINANT_SHRINKAGE)
+        means = self._means @ whiten.T
+        w = means @ whiten
+        b = np.log(np.bincount(self._targets, self._weights)) - (means**2).sum(1) / 2
+        w, b = w - w.mean(0), b - b.mean()
+        divisor = temperature(Head(w, b)(self._features), self._targets, smoothing)
+        return self._uncentred(w, b).temperature_scaled(divisor)
+
+    @functools.cached_property
+    def _means(self) -> np.ndarray:
+        return np.stack([self._features[self._targets == n].mean(0) for n in range(self._n_rows)])
+
+    @functools.cached_property
+    def _weights(self) -> np.ndarray:
+        return photo_weights(self._targets, self._balanced).astype(np.float32)
+
+    def _noise(self, photos: slice) -> np.ndarray:
+        return self._features[photos] - self._means[self._targets[photos]]
+
+    def _least_variance(self) -> float:
+        return 1e-2 * np.mean(self._means**2)  # with one photo for each class, only the means vary
+
+    def _loss_and_errors(self, logits: np.ndarray) -> tuple[Any, np.ndarray]:
+        logs, own = log_softmax(logits), (np.arange(len(logits)), self._targets)
+        errors = np.exp(logs)
+        errors[own] -= 1
+        errors *= self._weights[:, None]
+        return -(self._weights @ logs[own]), errors
+
+
+@dataclasses.dataclass(frozen=True)
+class Classification(Task):
+    """A softmax over the classes. A target is a class's name, and is encoded as its row."""
+
+    name, loss, metric, noun = "classification", CrossEntropy, "accuracy", "classes"
+    columns, refuses = ("rank", "label", "probability"), ("label_separator",)
+    results, heads = Evaluation, ClassHeads
+
+    def read(self, rows: Sequence[LabelRow], known: Sequence[str] = ()) -> list[Target]:
+        raise NotImplementedError
+
+    def strata(self, targets: Sequence[Target]) -> list[str]:
+        return list(map(str, targets))
+
+    def describe(self, targets: Sequence[Target], names: Sequence[str]) -> list[str]:
+        counts = Counter(targets)
+        return [f"{name} ({counts[name]:,})" for name in names if counts[name]]
+
+    def truth(self, target: Target, rows: Mapping[str, int]) -> int:
+        return rows[str(target)]
+
+    def encode(self, truths: Any) -> Any:
+        return np.int32(truths)
+
+    def balancing(self, encoded: np.ndarray, n_rows: int) -> list[float]:
+        """For each row, images / (classes x the images of its class)."""
+        counts = Counter(encoded.tolist())
+        return [len(encoded) / len(counts) / counts[n] if counts[n] else 1.0 for n in range(n_rows)]
+
+    def is_unequal(self, encoded: np.ndarray) -> bool:
+        counts = Counter(encoded.tolist()).values()
+        return max(counts) >= _UNEQUAL * min(counts)
+
+    def batch_metrics(self, model: Any, logits: Any, encoded: Any) -> dict[str, Any]:
+        hits = {"accuracy": logits.argmax(1) == encoded}
+        names = model.class_names or range(logits.shape[1])
+        if sum(name is not None for name in names) > 5:
+            hits["top5_accuracy"] = _places(logits, encoded) < 5
+        return {name: hit.mean(dtype=np.float64) for name, hit in hits.items()}
+
+    def outputs(self, logits: np.ndarray) -> np.ndarray:
+        powers = np.exp(logits.astype(np.float64) - logits.max(-1, keepdims=True))
+        return powers / powers.sum(-1, keepdims=True)
+
+    def score(self, logits: np.ndarray, encoded: np.ndarray, balanced: bool) -> Score:
+        # No mistake in n photos is evidence for a probability of (n + 1) / (n + 2), and not of 1.
+        n_photos, n_classes = logits.shape
+        divisor = temperature(logits, encoded, n_classes / (n_classes - 1) / (n_photos + 2))
+        logits = logits / divisor
+        losses, mistakes = self.photo_losses(logits, encoded), logits.argmax(1) != encoded
+        weights = photo_weights(encoded, balanced)
+        figures = {
+            "accuracy": float(np.mean(~mistakes)),
+            "balanced_accuracy": min(float(photo_weights(encoded, True) @ ~mistakes), 1.0),
+            "loss": float(weights @ losses),
+        }
+        return Score(self, logits, losses, figures, mistakes, weights, divisor)
+
+    def photo_losses(self, logits: np.ndarray, encoded: np.ndarray) -> np.ndarray:
+        return -log_softmax(logits)[np.arange(len(encoded)), encoded]
+
+    def prediction(
+        self, path: str | None, logits: np.ndarray, names: Mapping[int, str], **options: Any
+    ) -> Prediction:
+        # The rows that a label shift leaves unused are no answer, so the classes share it all.
+        logits, labels = logits[list(names)], list(names.values())
+        shares = self.outputs(logits)
+        best = np.argsort(-logits, kind="stable")[: options.get("top", 1)]
+        unsure = bool(shares[best[0]] < options.get("min_confidence", 0))
+        return Prediction(path, [labels[n] for n in best], shares[best].tolist(), unsure)
+
+    def outcome(
+        self, path: str, truth: int, logits: np.ndarray, names: Mapping[int, str]
+    ) -> Outcome:
+        """As validation does in training, where every row of the head competes."""
+        shares, winner = self.outputs(logits), int(logits.argmax())
+        if winner in names:  # then the probabilities are those of `predict`
+            shares /= shares[list(names)].sum()
+        in_top5 = truth in (-logits).argsort()[:5]
+        of_winner, of_label = shares[[winner, truth]].tolist()
+        return Outcome(path, names[truth], names.get(winner), of_winner, of_label, in_top5)
+
+    def description(self) -> dict[str, Any]:
+        return {} if self.name == Classification.name else super().description()
+
+
+def log_softmax(logits: np.ndarray) -> np.ndarray:
+    shifted = logits - logits.max(1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(1, keepdims=True))
+
+
+def photo_weights(labels: np.ndarray, balanced: bool) -> np.ndarray:
+    """They add up to 1. If `balanced`, all classes weigh the same."""
+    weights = 1 / np.bincount(labels)[labels] if balanced else np.ones(len(labels))
+    return weights / weights.sum()
+
+
+def temperature(logits: np.ndarray, labels: np.ndarray, smoothing: float) -> float:
+    """The divisor of the logits that gives the least cross entropy, with smoothed labels."""
+    logits = logits.astype(np.float64)
+    wanted = (1 - smoothing) * logits[np.arange(len(labels)), labels] + smoothing * logits.mean(1)
+    spread = float(logits.std(1).mean()) or 1.0
+    low, high = spread / 100, spread * 100
+    for _ in range(30):  # the loss is convex in 1 / temperature, so its slope has one root
+        middle = (low * high) ** 0.5
+        expected = (np.exp(log_softmax(logits / middle)) * logits).sum(1)
+        low, high = (middle, high) if expected.mean() > wanted.mean() else (low, middle)
+    return middle
+
+
+def _places(scores: Any, labels: Any) -> Any:
+    """How many rows come before each label's. A sort would make a GPU wait.
+
+    Of equal scores the first row wins, and NaN comes last.
+    """
+    xp = chainer.backend.get_array_module(scores)
+    rows, labels = xp.arange(scores.shape[1]), labels[:, None]
+    own = xp.where(rows == labels, scores, -np.inf).max(1, keepdims=True)
+    return len(rows) - xp.where(rows < labels, scores < own, scores <= own).sum(1)

@@ -1,0 +1,366 @@
+"""Any number of labels for each photo."""
+
+import dataclasses
+import logging
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import chainer
+import chainer.functions as F
+import numpy as np
+
+from cvfinetune.errors import UserError
+from cvfinetune.tasks._results import Gallery, Plot, Results, Table, percent
+from cvfinetune.tasks._targets import LabelRow, Target, names_in
+from cvfinetune.tasks._task import Loss, Task, weights_beside
+
+_logger = logging.getLogger(__name__)
+_MARKS = {"1": True, "true": True, "yes": True, "x": True}
+_MARKS |= {"0": False, "false": False, "no": False, "": False}
+_NO_LABEL = "(no label)"
+_RARE = 0.2  # of the photos
+_LABELS_IN_A_PLOT, _MOST_POINTS, _MOST_PHOTOS = 5, 200, 24
+
+
+class BinaryCrossEntropy(Loss):
+    """Sigmoid cross entropy, averaged over images and labels.
+
+    `class_weights` multiply the loss of each label where it is present, as PyTorch's `pos_weight`.
+
+    Examples:
+        >>> loss = BinaryCrossEntropy()(np.zeros((1, 2), np.float32), np.array([[0, 1]]))
+        >>> round(loss.item(), 3)
+        0.693
+    """
+
+    def each(self, logits: chainer.Variable, targets: Any) -> chainer.Variable:
+        present = targets * (1 - self.label_smoothing) + self.label_smoothing / 2
+        absent = 1 - present
+        if self.class_weights is not None:
+            present = present * weights_beside(logits, self.class_weights)
+        return F.softplus(-logits) * present + F.softplus(logits) * absent
+
+
+@dataclasses.dataclass(frozen=True)
+class LabelPrediction:
+    """The labels of one image, the likeliest first. An image in memory has no `path`.
+
+    Attributes:
+        present: For each label, whether its probability reaches that label's threshold.
+    """
+
+    path: str | None
+    labels: list[str]
+    probabilities: list[float]
+    present: list[bool]
+
+    @property
+    def found(self) -> list[str]:
+        """The labels that are present."""
+        return [label for label, present in zip(self.labels, self.present, strict=True) if present]
+
+    def rows(self) -> Iterator[tuple[Any, ...]]:
+        """Its rows in `predict --csv`, without the path."""
+        return zip(self.labels, self.probabilities, map(int, self.present), strict=True)
+
+
+class LabelScore(NamedTuple):
+    """None where no photo has the label, or none is said to."""
+
+    photos: int
+    average_precision: float | None
+    precision: float | None
+    recall: float | None
+    f1: float | None
+    threshold: float
+
+
+class LabelResults(Results):
+    @property
+    def per_label(self) -> dict[str, LabelScore]:
+        return dict(zip(self.class_names, self.task.label_scores(*self._arrays()), strict=True))
+
+    def shown(self, metric: str, value: float) -> tuple[str, str]:
+        if metric == "loss":
+            return super().shown(metric, value)
+        return metric.replace("_f1", "-F1").replace("_", " "), percent(value)
+
+    def details(self) -> dict[str, Any]:
+        return {"per_label": {name: score._asdict() for name, score in self.per_label.items()}}
+
+    def table(self) -> Table:
+        rows = [
+            (name, str(score.photos), *map(percent, score[1:-1]), f"{score.threshold:.2f}")
+            for name, score in self.per_label.items()
+        ]
+        header = "label", "photos", "average precision", "precision", "recall", "F1", "threshold"
+        return Table(header, rows)
+
+    def plots(self) -> list[Plot]:
+        (outputs, truths), scores = self._arrays(), self.per_label
+        shown = [(n, name) for n, name in enumerate(scores) if scores[name].photos]
+        shown.sort(key=lambda pair: scores[pair[1]].average_precision or 0)
+        plots, step = [], max(_LABELS_IN_A_PLOT, min(len(shown) // 20, 10))
+        for start in range(0, len(shown), step):
+            lines, dots = {}, {}
+            for n, name in shown[start : start + step]:
+                _, precision, recall = _curve(outputs[:, n], truths[:, n])
+                points = [(0, 100 * precision[0]), *zip(100 * recall, 100 * precision, strict=True)]
+                lines[name] = [*points[:: len(points) // _MOST_POINTS + 1], points[-1]]
+                if (score := scores[name]).precision is not None:
+                    dots[name] = [(100 * (score.recall or 0), 100 * score.precision)]
+            title = "Precision against recall, with a dot at each label's threshold"
+            plots.append(Plot(title, "recall, %", "precision, %", lines, dots))
+        return plots
+
+    def galleries(self) -> list[Gallery]:
+        outputs, truths = self._arrays()
+        said, has = self.task.present(outputs), truths > 0
+
+        def worst(wrong: np.ndarray, sureness: np.ndarray, verb: str) -> list[tuple[str, str, str]]:
+            """Each label's worst comes before any label's second worst."""
+            ranks = np.where(wrong, -sureness, np.inf).argsort(0, kind="stable").argsort(0)
+            cases = sorted(np.argwhere(wrong).tolist(), key=lambda at: ranks[at[0], at[1]])
+            return [
+                (
+                    self.outcomes[photo].path,
+                    ", ".join(np.array(self.class_names)[has[photo]]) or _NO_LABEL,
+                    f"{verb} {self.class_names[label]} ({outputs[photo, label]:.0%})",
+                )
+                for photo, label in cases[: max(_MOST_PHOTOS, min(len(self.class_names), 96))]
+            ]
+
+        misses, alarms = has & ~said, said & ~has
+        return [
+            Gallery(
+                "Worst misses",
+                f"Of {misses.sum():,} labels that a photo has, but that were not found.",
+                worst(misses, -outputs, "missed"),
+            ),
+            Gallery(
+                "Worst false alarms",
+                f"Of {alarms.sum():,} labels that were found, but that the photo does not have. "
+                "Labels that someone forgot show up here.",
+                worst(alarms, outputs, "found"),
+            ),
+        ]
+
+    def rows(self) -> Iterator[Sequence[Any]]:
+        yield "path", "label", "probability", "predicted", "present"
+        for path, truth, output in self.outcomes:
+            marks = (map(int, each) for each in (self.task.present(output), truth))
+            for cells in zip(self.class_names, output.tolist(), *marks, strict=True):
+                yield path, *cells
+
+
+@dataclasses.dataclass(frozen=True)
+class MultiLabel(Task):
+    """A sigmoid for each label.
+
+    Attributes:
+        thresholds: For each label, the probability from which it is present. Empty for 0.5.
+        separator: What joins the labels in a cell, if it is not one of the usual ones.
+    """
+
+    name, loss, metric, noun = "multi_label", BinaryCrossEntropy, "mean_average_precision", "labels"
+    columns = "label", "probability", "present"
+    refuses = "l1_loss", "label_shift", "min_confidence"
+    results = LabelResults
+
+    thresholds: tuple[float, ...] = ()
+    separator: str | None = None
+
+    def read(self, rows: Sequence[LabelRow], known: Sequence[str] = ()) -> list[Target]:
+        texts = [cell for row in rows if not row.is_folder for cell in row.cells.values()]
+        pattern = "[;|]" if any(";" in text or "|" in text for text in texts) else ","
+        if self.separator:
+            pattern = r"\s+" if self.separator.isspace() else re.escape(self.separator)
+        is_marked = all(_mark(text) is not None for text in texts)
+        names, targets = set(known), list[Target]()
+        for row in rows:
+            (header, cell), *others = row.cells.items()
+            if "present" in row.cells and len(others) == 1:  # as `predict` writes them
+                labels = [cell] if _marked(row, "present") else []
+            elif others or (is_marked and not row.is_folder and not _is_generic(header)):
+                labels = [name for name in row.cells if _marked(row, name)]
+            elif row.is_folder or cell in names:
+                labels = [cell]
+            elif cell[:1] + cell[-1:] == "[]":  # a list, as pandas and JSON write it
+                labels = [part.strip().strip("'\"") for part in cell[1:-1].split(",")]
+            else:
+                labels = [part.strip() for part in re.split(pattern, cell)]
+            targets.append(tuple((label, 1.0) for label in sorted(set(labels) - {""})))
+        found = {name for target in targets for name in names_in(target)}
+        if not self.separator and (joined := _joined_labels(found, " ")):
+            _logger.warning(
+                "%r is taken for one label. If it is several, give --label_separator ' '.", joined
+            )
+        return targets
+
+    @classmethod
+    def recognizes(cls, rows: Sequence[LabelRow]) -> str | None:
+        tabled = [list(row.cells.values()) for row in rows if not row.is_folder]
+        marks = [[_mark(cell) for cell in cells] for cells in tabled if len(cells) > 1]
+        if marks and not any(None in each for each in marks):
+            return "These may be several labels for each photo, in columns of 0 and 1."
+        texts = {cells[0] for cells in tabled if len(cells) == 1}
+        if not all(re.fullmatch(r"[-+\d.,eE]*", text) for text in texts):
+            for separator in ";|, ":
+                if joined := _joined_labels(texts, separator):
+                    return f"{joined!r} may be several labels."
+        return None
+
+    def joined(self, first: Target, second: Target) -> Target:
+        return tuple((name, 1.0) for name in sorted({*names_in(first), *names_in(second)}))
+
+    def strata(self, targets: Sequence[Target]) -> list[str]:
+        """A photo's rarest label, so that each label gets photos on both sides."""
+        counts = Counter(name for target in targets for name in names_in(target))
+        return [min(names_in(t), key=counts.__getitem__, default=_NO_LABEL) for t in targets]
+
+    def describe(self, targets: Sequence[Target], names: Sequence[str]) -> list[str]:
+        counts = Counter(name for target in targets for name in names_in(target))
+        return [f"{name} ({counts[name]:,})" for name in names if counts[name]]
+
+    def balancing(self, encoded: np.ndarray, n_rows: int) -> list[float]:
+        present = encoded.sum(0, np.float64)
+        return (np.maximum(len(encoded) - present, 1) / np.maximum(present, 1)).tolist()
+
+    def is_unequal(self, encoded: np.ndarray) -> bool:
+        return bool(encoded.mean(0).min() < _RARE)
+
+    def outputs(self, logits: np.ndarray) -> np.ndarray:
+        return _sigmoid(self.final(logits))
+
+    def present(self, probabilities: np.ndarray) -> np.ndarray:
+        """Which of these reach their label's threshold."""
+        return probabilities >= np.array(self.thresholds or 0.5)
+
+    def calibrated(self, logits: np.ndarray, encoded: np.ndarray) -> Self:
+        """Platt's scaling: of all labels together, and from there of each as far as it has photos."""
+        logits, has = logits.astype(np.float64), encoded > 0.5
+        # Platt's targets: n photos without a mistake are no evidence for certainty.
+        wanted = np.where(has, (has.sum(0) + 1) / (has.sum(0) + 2), 1 / ((~has).sum(0) + 2))
+        common = _platt(logits.reshape(-1, 1), wanted.reshape(-1, 1), np.array([1.0, 0.0]))[0]
+        scale, shift = _platt(logits, wanted, common).T
+        task = dataclasses.replace(self, scale=tuple(scale.tolist()), shift=tuple(shift.tolist()))
+        thresholds = tuple(map(_threshold, task.outputs(logits).T, has.T))
+        return dataclasses.replace(task, thresholds=thresholds)
+
+    def photo_losses(self, logits: np.ndarray, encoded: np.ndarray) -> np.ndarray:
+        """Each label's loss is over that of guessing its share, so rare ones count as much."""
+        logits, share = self.final(logits), (encoded.sum(0) + 1) / (len(encoded) + 2)
+        guessing = -share * np.log(share) - (1 - share) * np.log1p(-share)
+        return ((np.logaddexp(0, logits) - encoded * logits) / guessing).mean(1)
+
+    def metrics(self, outputs: np.ndarray, truths: np.ndarray) -> dict[str, float]:
+        scores = self.label_scores(outputs, truths)
+        columns = {
+            "mean_average_precision": [score.average_precision for score in scores],
+            "macro_f1": [score.f1 for score in scores],
+        }
+        defined = {k: [v for v in values if v is not None] for k, values in columns.items()}
+        return {name: float(np.mean(values or 0.0)) for name, values in defined.items()}
+
+    def label_scores(self, outputs: np.ndarray, truths: np.ndarray) -> list[LabelScore]:
+        """The figures of each label."""
+        said, has, scores = self.present(outputs), truths > 0.5, []
+        for n, threshold in enumerate(self.thresholds or [0.5] * outputs.shape[1]):
+            actual, claimed = int(has[:, n].sum()), int(said[:, n].sum())
+            right, area = int((has[:, n] & said[:, n]).sum()), None
+            if actual:
+                _, precisions, recalls = _curve(outputs[:, n], has[:, n])
+                area = float(np.diff(recalls, prepend=0) @ precisions)
+            precision, recall = (right / count if count else None for count in (claimed, actual))
+            f1 = 2 * right / (actual + claimed) if actual or claimed else None
+            scores.append(LabelScore(actual, area, precision, recall, f1, threshold))
+        return scores
+
+    def prediction(
+        self, path: str | None, logits: np.ndarray, names: Mapping[int, str], **options: Any
+    ) -> LabelPrediction:
+        shares = self.outputs(logits)
+        best = np.argsort(-shares, kind="stable")[: options.get("top")]
+        labels, present = [names[n] for n in best], self.present(shares)[best].tolist()
+        return LabelPrediction(path, labels, shares[best].tolist(), present)
+
+
+def _mark(cell: str) -> bool | None:
+    return _MARKS.get(re.sub(r"[.,]0+$", "", cell).casefold())
+
+
+def _marked(row: LabelRow, column: str) -> bool:
+    if (mark := _mark(row.cells[column])) is None:
+        raise UserError(
+            f"{row.where}: the column {column!r} has {row.cells[column]!r:.40}. Where each label "
+            "has a column, a cell must be 0 or 1."
+        )
+    return mark
+
+
+def _is_generic(header: str) -> bool:
+    return bool(re.fullmatch(r"(label|class|categor(y|ie)|tag|target|column \d+)(e?s)?", header.lower()))
+
+
+def _joined_labels(texts: set[str], separator: str) -> str | None:
+    """A text whose parts all occur without each other too."""
+    parts = {text: [part.strip() for part in text.split(separator)] for text in texts}
+    counts = Counter(part for each in parts.values() for part in set(each))
+    is_part = texts.__contains__ if separator in ", " else lambda part: counts[part] > 1
+    return min((t for t, each in parts.items() if each[1:] and all(map(is_part, each))), default=None)
+
+
+def _sigmoid(x: np.ndarray) -> np.ndarray:
+    return np.exp(-np.logaddexp(0, -x))
+
+
+def _curve(scores: np.ndarray, has: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each different score, falling, with the precision and recall of accepting it and higher."""
+    order = np.argsort(-scores, kind="stable")
+    ends = np.flatnonzero(np.diff(scores[order], append=-np.inf))
+    right = np.cumsum(has[order])[ends]
+    return scores[order][ends], right / (ends + 1), right / right[-1]
+
+
+def _threshold(probabilities: np.ndarray, has: np.ndarray) -> float:
+    """One with the best F1. Of those, the nearest to half that F1.
+
+    That half is the best threshold for calibrated probabilities (Lipton, Elkan and Naryanaswamy,
+    2014), and it keeps the choice away from the last photo on either side.
+    """
+    if not has.any():
+        return 0.5
+    scores, precision, recall = _curve(probabilities, has)
+    f1 = 2 * precision * recall / np.maximum(precision + recall, 1e-12)
+    best = int(f1.argmax())
+    high, low = scores[best], scores[best + 1] if best + 1 < len(scores) else 0.0
+    margin = (high - low) / 4
+    return float(np.clip(f1[best] / 2, low + margin, high - margin))
+
+
+def _platt(logits: np.ndarray, wanted: np.ndarray, start: np.ndarray) -> np.ndarray:
+    """For each column, the scale and shift with the least cross entropy, drawn towards `start`."""
+    inputs = np.stack([logits, np.ones_like(logits)], -1)
+
+    def cost(x: np.ndarray) -> np.ndarray:
+        z = (inputs * x).sum(-1)
+        return (np.logaddexp(0, z) - wanted * z).sum(0) + ((x - start) ** 2).sum(1) / 2
+
+    x = np.zeros((logits.shape[1], 2))
+    for _ in range(25):  # Newton's method, from where the curvature is greatest
+        shares = _sigmoid((inputs * x).sum(-1))
+        gradient = np.einsum("nl,nli->li", shares - wanted, inputs) + x - start
+        curvature = np.einsum("nl,nli,nlj->lij", shares * (1 - shares), inputs, inputs) + np.eye(2)
+        step = np.linalg.solve(curvature, gradient[..., None])[..., 0]
+        if np.abs(step).max() < 1e-6:
+            break
+        before = cost(x)
+        for _ in range(20):
+            if not (worse := cost(x - step) > before + 1e-9).any():
+                break
+            step[worse] /= 2
+        x = x - step
+    x[:, 0] = np.maximum(x[:, 0], start[0] / 100)  # the order of the photos stays the model's
+    return x

@@ -1,0 +1,286 @@
+"""Numbers as targets."""
+
+import dataclasses
+import logging
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from decimal import Decimal
+from typing import Any, ClassVar, Self
+
+import chainer
+import chainer.functions as F
+import numpy as np
+
+from cvfinetune.errors import UserError
+from cvfinetune.tasks._heads import Heads, Regularisation
+from cvfinetune.tasks._results import Gallery, Plot, Results, Table, percent
+from cvfinetune.tasks._targets import LabelRow, Target
+from cvfinetune.tasks._task import Loss, Task
+
+_logger = logging.getLogger(__name__)
+_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?", re.ASCII)
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+_COVERAGE = 0.9
+_MOST_STRATA, _FEWEST_IN_STRATUM = 10, 14
+_MOST_DOTS, _MOST_PHOTOS = 2000, 24
+
+
+class SquaredError(Loss):
+    """The mean over images and targets, of which each has been standardised.
+
+    Examples:
+        >>> SquaredError()(np.zeros((1, 2), np.float32), np.array([[1, 3]])).item()
+        5.0
+    """
+
+    def each(self, logits: chainer.Variable, targets: Any) -> chainer.Variable:
+        return F.square(logits - targets)
+
+
+@dataclasses.dataclass(frozen=True)
+class ValuePrediction:
+    """The numbers of one image, in the units of training. An image in memory has no `path`.
+
+    Attributes:
+        low: With `high`, the interval that holds the truth for 90% of photos. None for weights
+            that were never validated.
+        high: See `low`.
+    """
+
+    path: str | None
+    targets: list[str]
+    values: list[float]
+    low: list[float | None]
+    high: list[float | None]
+
+    @property
+    def value(self) -> float:
+        """That of the first target."""
+        return self.values[0]
+
+    def rows(self) -> Iterator[tuple[Any, ...]]:
+        """Its rows in `predict --csv`, without the path."""
+        for target, *numbers in zip(self.targets, self.values, self.low, self.high, strict=True):
+            yield target, *map(_in_full, numbers)
+
+
+class ValueResults(Results):
+    @property
+    def per_target(self) -> dict[str, dict[str, Any]]:
+        figures = self.task.target_scores(*self._arrays())
+        return {name: {k: v[n] for k, v in figures.items()} for n, name in enumerate(self.class_names)}
+
+    def shown(self, metric: str, value: float) -> tuple[str, str]:
+        if metric == "interval_coverage":
+            return "inside the 90% interval", percent(value)
+        return ("R²", f"{value:.3f}") if metric == "r2" else super().shown(metric, value)
+
+    def details(self) -> dict[str, Any]:
+        return {"per_target": self.per_target}
+
+    def table(self) -> Table:
+        rows = [
+            (
+                name,
+                *(f"{s[k]:.4g}" for k in ("mean_absolute_error", "error_of_guessing_the_mean")),
+                f"{s['r2']:.3f}",
+                f"{self.task.margins[n]:.4g}" if self.task.margins else "-",
+                percent(s.get("interval_coverage")),
+            )
+            for n, (name, s) in enumerate(self.per_target.items())
+        ]
+        return Table(("target", "mean error", "of guessing the mean", "R²", "interval ±", "inside"), rows)
+
+    def plots(self) -> list[Plot]:
+        (outputs, truths), plots = self._arrays(), []
+        for n, (name, mean) in enumerate(zip(self.class_names, self.task.means(truths), strict=True)):
+            ends = truths[:, n].min(), truths[:, n].max()
+            lines = {"exactly right": [(x, x) for x in ends]}
+            lines["always guessing the mean"] = [(x, mean) for x in ends]
+            dots = list(zip(truths[:, n], outputs[:, n], strict=True))
+            photos = {"photos": dots[:: len(dots) // _MOST_DOTS + 1]}
+            title = "Prediction against truth"
+            plots.append(Plot(title, f"true {name}", f"predicted {name}", lines, photos))
+        return plots
+
+    def galleries(self) -> list[Gallery]:
+        outputs, truths = self._arrays()
+        errors = np.abs(outputs - truths) / (self.task.scale or 1.0)
+        worst = np.argsort(-errors.max(1), kind="stable")[:_MOST_PHOTOS]
+        photos = [
+            (
+                self.outcomes[photo].path,
+                f"{self.class_names[n]} is {truths[photo, n]:.6g}",
+                f"predicted {outputs[photo, n]:.6g}",
+            )
+            for photo, n in zip(worst, errors[worst].argmax(1), strict=True)
+        ]
+        return [Gallery("Largest errors", "Wrong numbers in the table show up here.", photos)]
+
+    def rows(self) -> Iterator[Sequence[Any]]:
+        yield "path", "target", "truth", "predicted", "low", "high"
+        for path, truth, output in self.outcomes:
+            columns = truth.tolist(), output.tolist(), *self.task.interval(output)
+            for name, *numbers in zip(self.class_names, *columns, strict=True):
+                yield path, name, *map(_in_full, numbers)
+
+
+class RidgeHeads(Heads):
+    regularisations: ClassVar = [Regularisation(0.7, penalty) for penalty in (300, 1000, 3000, 30, 1)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Regression(Task):
+    """The head learns each target less its mean, over its deviation. Those are `shift` and `scale`.
+
+    Attributes:
+        margins: For each target, the error that 90% of held-out photos stay within.
+    """
+
+    name, loss, metric = "regression", SquaredError, "r2"
+    columns = "target", "value", "low", "high"
+    results, heads = ValueResults, RidgeHeads
+
+    margins: tuple[float, ...] = ()
+
+    def read(self, rows: Sequence[LabelRow], known: Sequence[str] = ()) -> list[Target]:
+        named = [_by_name(row, known) for row in rows]
+        columns = defaultdict(list)
+        for row, cells in zip(rows, named, strict=True):
+            for name, cell in cells.items():
+                if not _NUMBER.fullmatch(cell) or math.isinf(float(cell.replace(",", "."))):
+                    what = f"{cell!r:.40} is no number" if cell else f"{name!r} has no number"
+                    raise UserError(
+                        f"{row.where}: {what}. Correct it, or remove the row. If these are "
+                        "names of classes, give --task classification."
+                    )
+                columns[name].append((row.where, cell))
+        for column in columns.values():
+            _refuse_thousands(column)
+        return [tuple((k, float(v.replace(",", "."))) for k, v in cells.items()) for cells in named]
+
+    @classmethod
+    def recognizes(cls, rows: Sequence[LabelRow]) -> str | None:
+        cells = {pair for row in rows if not row.is_folder for pair in row.cells.items() if pair[1]}
+        if not cells or not all(_NUMBER.fullmatch(cell) for _, cell in cells):
+            return None
+        fraction = min((c for _, c in cells if float(c.replace(",", ".")) % 1), default=None)
+        is_code = any(re.search("label|class|categ|id$|^column", k.lower()) for k, _ in cells)
+        if fraction or len(cells) > (len(rows) / 2 if is_code else 10) > 5:
+            return f"Labels such as {fraction or max(cells)[1]} may be numbers to estimate."
+        return None
+
+    def joined(self, first: Target, second: Target) -> Target | None:
+        """A table may have a row for each target."""
+        ours, theirs = dict(first), dict(second)  # type: ignore[arg-type, var-annotated]
+        agree = all(theirs.get(name, value) == value for name, value in ours.items())
+        return tuple((ours | theirs).items()) if agree else None
+
+    def strata(self, targets: Sequence[Target]) -> list[str]:
+        """Ranges of the first target, with about as many photos in each."""
+        values = np.array([min(target)[1] for target in targets])
+        count = int(np.clip(len(values) // _FEWEST_IN_STRATUM, 1, _MOST_STRATA))
+        edges = np.unique(np.quantile(values, np.arange(count) / count, method="lower"))
+        return [f"from {edges[n - 1]:.12g}" for n in np.searchsorted(edges, values, "right")]
+
+    def describe(self, targets: Sequence[Target], names: Sequence[str]) -> list[str]:
+        columns = zip(names, self._truths(targets, names).T, strict=True)
+        return [f"{name} ({c.min():.6g} to {c.max():.6g})" for name, c in columns]
+
+    def for_training(self, targets: Sequence[Target], names: Sequence[str]) -> Self:
+        truths = self._truths(targets, names)
+        for name, column in zip(names, truths.T, strict=True):
+            if column.min() == column.max():
+                raise UserError(f"{name!r} is {column[0]:g} for every photo, so it teaches nothing.")
+        scale, shift = tuple(truths.std(0).tolist()), tuple(truths.mean(0).tolist())
+        return dataclasses.replace(self, scale=scale, shift=shift)
+
+    def truth(self, target: Target, rows: Mapping[str, int]) -> np.ndarray:
+        if lacking := rows.keys() - {name for name, *_ in target}:
+            raise UserError(
+                f"A photo has no number for {min(lacking)!r}. Choose the columns with --label_column."
+            )
+        return super().truth(target, rows)
+
+    def encode(self, truths: Any) -> np.ndarray:
+        return np.float32((np.asarray(truths) - (self.shift or 0.0)) / (self.scale or 1.0))  # type: ignore[return-value]
+
+    def decode(self, encoded: np.ndarray) -> np.ndarray:
+        return self.final(encoded)
+
+    def calibrated(self, logits: np.ndarray, encoded: np.ndarray) -> Self:
+        """Split conformal prediction: a new photo's error is one more among those held out."""
+        errors = np.sort(np.abs(self.outputs(logits) - self.decode(encoded)), axis=0)
+        place = min(math.ceil(_COVERAGE * (len(errors) + 1)), len(errors))
+        return dataclasses.replace(self, margins=tuple(errors[place - 1].tolist()))
+
+    def interval(self, values: np.ndarray) -> tuple[list[Any], list[Any]]:
+        """The low and the high end for one photo's values."""
+        if not self.margins:
+            return [None] * len(values), [None] * len(values)
+        return (values - self.margins).tolist(), (values + self.margins).tolist()
+
+    def means(self, truths: np.ndarray) -> np.ndarray:
+        """Those of training, which a guess without a model would give."""
+        return np.array(self.shift or truths.mean(0))
+
+    def metrics(self, outputs: np.ndarray, truths: np.ndarray) -> dict[str, float]:
+        scores = self.target_scores(outputs, truths)
+        del scores["error_of_guessing_the_mean"]
+        return {name: float(np.mean(values)) for name, values in scores.items()}
+
+    def target_scores(self, outputs: np.ndarray, truths: np.ndarray) -> dict[str, list[float]]:
+        """Each figure, for each target."""
+        errors, variance = np.abs(outputs - truths), truths.var(0)
+        squares, varies = np.square(errors).mean(0), np.ptp(truths, axis=0) > 0
+        scores = {
+            "mean_absolute_error": errors.mean(0),
+            # Without variance, scikit-learn's convention: 1 if all is right, and otherwise 0.
+            "r2": 1 - np.divide(squares, variance, out=np.sign(squares), where=varies),
+            "error_of_guessing_the_mean": np.abs(truths - self.means(truths)).mean(0),
+        }
+        if self.margins:
+            scores["interval_coverage"] = (errors <= np.array(self.margins) * (1 + 1e-6)).mean(0)
+        return {name: values.tolist() for name, values in scores.items()}
+
+    def prediction(
+        self, path: str | None, logits: np.ndarray, names: Mapping[int, str], **options: Any
+    ) -> ValuePrediction:
+        values = self.outputs(logits)
+        return ValuePrediction(path, list(names.values()), values.tolist(), *self.interval(values))
+
+    def _truths(self, targets: Sequence[Target], names: Sequence[str]) -> np.ndarray:
+        rows = {name: row for row, name in enumerate(names)}
+        return np.array([self.truth(target, rows) for target in targets])
+
+
+def _by_name(row: LabelRow, known: Sequence[str]) -> dict[str, str]:
+    cells = {name: cell.replace("\N{MINUS SIGN}", "-") for name, cell in row.cells.items()}
+    if list(cells) == ["target", "value"] and not _NUMBER.fullmatch(cells["target"]):
+        return {cells["target"]: cells["value"]}  # as `predict` writes them
+    if len(cells) == 1 and (len(known) == 1 or row.is_folder):
+        return dict(zip(known or ["value"], cells.values(), strict=False))
+    return cells
+
+
+def _refuse_thousands(column: list[tuple[str, str]]) -> None:
+    """1,250 may be a thousand and more, or one and a quarter. The other cells have to tell."""
+    cells = {mark: [c for c in column if mark in c[1]] for mark in ".,"}
+    is_decimal = {m: any(not _THOUSANDS.fullmatch(c) for _, c in cells[m]) for m in ".,"}
+    for mark, other in (",", "."), (".", ","):
+        beside = len(cells[mark]) < len(column) if mark == "," else is_decimal[other]
+        if cells[mark] and not is_decimal[mark] and beside:
+            where, cell = cells[mark][0]
+            raise UserError(
+                f"{where}: {cell} may have decimals, or thousands. Write all numbers with a decimal "
+                "point, and without a mark for thousands."
+            )
+    if cells[","] and not is_decimal[","]:
+        _logger.warning("%s: the comma in %s is taken for a decimal one.", *cells[","][0])
+
+
+def _in_full(value: float | None) -> Decimal | None:
+    """A table gives a float eight decimals, which suits no number on a scale of its own."""
+    return None if value is None else Decimal(f"{value:.12g}")

@@ -1,0 +1,165 @@
+"""Scores on labelled photos, as plain data that a console, a table and a page can show."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from cvfinetune.errors import first_few
+
+
+class Answer(NamedTuple):
+    """One photo, with a true and a predicted number for each row of the head."""
+
+    path: str
+    truth: np.ndarray
+    output: np.ndarray
+
+
+class Plot(NamedTuple):
+    """`lines` are joined and `dots` are not. Both are points by name."""
+
+    title: str
+    x_name: str
+    y_name: str
+    lines: Mapping[str, Sequence[tuple[float, float]]]
+    dots: Mapping[str, Sequence[tuple[float, float]]]
+
+
+class Table(NamedTuple):
+    """The first cell of a row is a name, and the others are numbers as text."""
+
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+    def __str__(self) -> str:
+        widths = [max(map(len, column)) for column in zip(self.header, *self.rows, strict=True)]
+        return "\n".join(
+            "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
+            for name, *cells in (self.header, *self.rows)
+        )
+
+
+class Gallery(NamedTuple):
+    """Each photo is its path, what is true of it, and what the model said."""
+
+    title: str
+    text: str
+    photos: Sequence[tuple[str, str, str]]
+
+
+@dataclass(frozen=True, repr=False)
+class Results:
+    """Print it for a summary; `cvfinetune.report.write_report` makes a page of it.
+
+    Each of the task's metrics is an attribute too, such as `r2`.
+
+    Attributes:
+        model: The architecture and input size, in words.
+        weights: Where the weights came from.
+        photos: What was scored, in words.
+        class_names: The model's classes, labels or targets.
+        outcomes: One for each photo, with its `path`.
+        unknown: The number of photos with each name that the model lacks. It is in no score.
+        unreadable: The files that were skipped.
+        log: The rows of the run's log, if the weights came from a run.
+        trials: What `fit` tried, if the run is one of its.
+        trained_on: The paths among the outcomes that the model has learnt from.
+        task: The model's.
+    """
+
+    model: str
+    weights: str
+    photos: str
+    class_names: list[str]
+    outcomes: list[Any]
+    unknown: dict[str, int] = field(default_factory=dict)
+    unreadable: list[str] = field(default_factory=list)
+    log: list[dict[str, Any]] = field(default_factory=list)
+    trials: list[dict[str, Any]] = field(default_factory=list)
+    trained_on: list[str] = field(default_factory=list)
+    task: Any = None
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("_") and name in (metrics := self.metrics()):
+            return metrics[name]
+        raise AttributeError(f"{type(self).__name__} has no {name!r}.")
+
+    def metrics(self) -> dict[str, Any]:
+        """The main scores, by their names in scores.json. None where one does not apply."""
+        return self.task.metrics(*self._arrays())
+
+    def details(self) -> dict[str, Any]:
+        """What scores.json holds of each class, label or target."""
+        return {}
+
+    def shown(self, metric: str, value: float) -> tuple[str, str]:
+        """A metric's name and value, as people read them."""
+        return metric.replace("_", " "), f"{value:.4g}"
+
+    def summary(self) -> dict[str, str]:
+        """The main scores, as people read them."""
+        return dict(self.shown(*pair) for pair in self.metrics().items() if pair[1] is not None)
+
+    def table(self) -> Table | None:
+        """The figures of each class, label or target."""
+        return None
+
+    def plots(self) -> list[Plot]:
+        """For the report."""
+        return []
+
+    def galleries(self) -> list[Gallery]:
+        """For the report."""
+        return []
+
+    def rows(self) -> Iterator[Sequence[Any]]:
+        """predictions.csv, the header first."""
+        yield "path", "target", "truth", "value"
+        for path, truths, outputs in self.outcomes:
+            for cells in zip(self.class_names, truths.tolist(), outputs.tolist(), strict=True):
+                yield path, *cells
+
+    def unseen(self) -> Self | None:
+        """The results without the photos that were trained on, if there are such and others."""
+        trained = set(self.trained_on)
+        others = [outcome for outcome in self.outcomes if outcome.path not in trained]
+        if not (trained and others):
+            return None
+        return dataclasses.replace(self, outcomes=others, trained_on=[])
+
+    def notes(self) -> list[str]:
+        """Sentences about photos that are in no score, or count in a special way."""
+        notes = []
+        if self.trained_on:
+            count = f"{len(self.trained_on):,} of these {len(self.outcomes):,} photos"
+            notes.append(f"The model was trained on {count}, so the scores flatter it.")
+            if unseen := self.unseen():
+                scores = ", ".join(map(" ".join, unseen.summary().items()))
+                notes[-1] += f" On the other {len(unseen.outcomes):,}: {scores}."
+        if self.unknown:
+            counts = first_few((f"{name} ({n:,})" for name, n in self.unknown.items()), 10)
+            notes.append(self._unknown_note(counts))
+        if self.unreadable:
+            count, paths = f"{len(self.unreadable):,}", first_few(self.unreadable)
+            notes.append(f"Unreadable photos, in no score: {count}. They are: {paths}.")
+        return notes
+
+    def _unknown_note(self, counts: str) -> str:
+        return f"The model lacks these {self.task.noun}, which are in no score: {counts}."
+
+    def _arrays(self) -> tuple[np.ndarray, np.ndarray]:
+        _, truths, outputs = zip(*self.outcomes, strict=True)
+        return np.array(outputs), np.array(truths)
+
+    def __repr__(self) -> str:
+        lines = [str(table), ""] if (table := self.table()) else []
+        scores = {"photos scored": str(len(self.outcomes))} | self.summary()
+        width = max(18, *map(len, scores))
+        return "\n".join([*lines, *self.notes(), *(f"{k:{width}} {v:>7}" for k, v in scores.items())])
+
+
+def percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.2%}"

@@ -1,0 +1,244 @@
+"""What every task is, with all that a new one need not say."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, Self
+
+import chainer
+import chainer.functions as F
+import numpy as np
+
+from cvfinetune.errors import UserError, nearest
+from cvfinetune.kernels import constant
+from cvfinetune.tasks._heads import Heads
+from cvfinetune.tasks._results import Answer, Results
+from cvfinetune.tasks._score import Score
+from cvfinetune.tasks._targets import LabelRow, Target
+
+_TASKS: dict[str, type["Task"]] = {}
+
+
+class Loss:
+    """Call it with a batch's logits and encoded targets. A subclass defines `each`.
+
+    It is a plain mean over images, so that the parts of a batch add up to the whole.
+
+    Args:
+        label_smoothing: The share of the target that is spread evenly.
+        class_weights: A factor for each row of the head.
+    """
+
+    def __init__(
+        self, label_smoothing: float = 0.0, class_weights: Sequence[float] | None = None
+    ) -> None:
+        self.label_smoothing = label_smoothing
+        self.class_weights = class_weights
+
+    def __call__(self, logits: chainer.Variable, targets: Any) -> chainer.Variable:
+        targets = chainer.as_array(targets)
+        if targets.shape != logits.shape:
+            raise UserError(
+                f"The Dataset gives targets of shape {targets.shape[1:]}, but this --task needs a "
+                f"number for each of the head's {logits.shape[1]} rows."
+            )
+        losses = self.each(F.cast(logits, np.float32), targets.astype(np.float32, copy=False))
+        return F.sum(losses) / losses.size
+
+    def each(self, logits: chainer.Variable, targets: Any) -> chainer.Variable:
+        """The loss of each image and row. All three have the shape (N, rows)."""
+        raise NotImplementedError
+
+
+class Outputs:
+    """A validation batch, reported for the metrics that need all photos at once."""
+
+    def __init__(self, model: Any, logits: Any, targets: Any) -> None:
+        self.model, self.logits, self.targets = model, logits, targets
+
+
+class _Numbers(NamedTuple):
+    path: str | None
+    values: dict[str, float]
+
+    def rows(self) -> Iterable[tuple[Any, ...]]:
+        return self.values.items()
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """The meaning of a head's rows. Defining a subclass makes it a choice of `--task`.
+
+    A subclass needs a `name`, a `loss`, `read` and `metrics`. Its fields are stored with the
+    weights, so they hold only numbers, text and tuples of numbers.
+
+    Attributes:
+        scale: With `shift`, for each row, what turns a logit into its final value. `export` folds
+            both into the head. Empty for none.
+        shift: See `scale`.
+    """
+
+    name: ClassVar[str]
+    loss: ClassVar[type[Loss]]
+
+    metric: ClassVar[str] = "loss"
+    """The metric that picks the best epoch. As for `--monitor`, its name gives its direction."""
+
+    noun: ClassVar[str] = "targets"
+    """What messages call the head's rows."""
+
+    columns: ClassVar[tuple[str, ...]] = ("target", "value")
+    """Those of `predict --csv`, after the path. A prediction's `rows()` fill them."""
+
+    refuses: ClassVar[tuple[str, ...]] = (
+        *("label_smoothing", "class_weights", "l1_loss", "label_shift", "label_separator"),
+        *("top", "min_confidence"),
+    )
+    """The options that make no sense for it."""
+
+    results: ClassVar[type[Results]] = Results
+    heads: ClassVar[type[Heads]] = Heads
+
+    scale: tuple[float, ...] = ()
+    shift: tuple[float, ...] = ()
+
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls):
+            _TASKS[cls.name] = cls
+
+    def read(self, rows: Sequence[LabelRow], known: Sequence[str] = ()) -> list[Target]:
+        """Each row's target, as pairs of name and number. `known` are a trained model's names."""
+        raise NotImplementedError
+
+    def metrics(self, outputs: np.ndarray, truths: np.ndarray) -> dict[str, float]:
+        """Scores by name, from `outputs` and the true numbers, both of shape (photos, rows)."""
+        raise NotImplementedError
+
+    @classmethod
+    def recognizes(cls, rows: Sequence[LabelRow]) -> str | None:
+        """Why these rows look like its own, if they were given to another task."""
+        return None
+
+    def joined(self, first: Target, second: Target) -> Target | None:
+        """The target of a photo that is listed twice, or None if the two contradict each other."""
+        return first if first == second else None
+
+    def strata(self, targets: Sequence[Target]) -> list[str]:
+        """For each photo a name. A split holds out about the same share of each."""
+        return ["photos"] * len(targets)
+
+    def describe(self, targets: Sequence[Target], names: Sequence[str]) -> list[str]:
+        """A few words on each of the names, for the lines that say what was read."""
+        return list(names)
+
+    def for_training(self, targets: Sequence[Target], names: Sequence[str]) -> Self:
+        """The task of a fresh head that is to learn these."""
+        return self
+
+    def truth(self, target: Target, rows: Mapping[str, int]) -> Any:
+        """A target as a number for each row. Names without a row are left out."""
+        vector = np.zeros(len(rows))
+        for name, value in dict(target).items():  # type: ignore[arg-type]
+            if name in rows:
+                vector[rows[name]] = value
+        return vector
+
+    def encode(self, truths: Any) -> Any:
+        """What the loss gets, for one truth or many."""
+        return np.asarray(truths, np.float32)
+
+    def decode(self, encoded: np.ndarray) -> np.ndarray:
+        """The truths that `encode` was given."""
+        return encoded
+
+    def balancing(self, encoded: np.ndarray, n_rows: int) -> list[float] | None:
+        """The loss's `class_weights` under which what is rare counts as much as what is common."""
+        return None
+
+    def is_unequal(self, encoded: np.ndarray) -> bool:
+        """Whether `fit` is to use those."""
+        return False
+
+    def batch_metrics(self, model: Any, logits: Any, encoded: Any) -> dict[str, Any]:
+        """What a classifier reports beside its loss. The arrays may be on a GPU."""
+        return {} if chainer.config.train else {"outputs": Outputs(model, logits, encoded)}
+
+    def calibrated(self, logits: np.ndarray, encoded: np.ndarray) -> Self:
+        """The task with all that it learns from held-out photos."""
+        return self
+
+    def final(self, logits: np.ndarray) -> np.ndarray:
+        """Logits with `scale` and `shift` applied, in float64."""
+        return logits.astype(np.float64) * (self.scale or 1.0) + (self.shift or 0.0)
+
+    def outputs(self, logits: np.ndarray) -> np.ndarray:
+        """What users are told: probabilities, or values in their units."""
+        return self.final(logits)
+
+    def score(self, logits: np.ndarray, encoded: np.ndarray, balanced: bool) -> Score:
+        """How `fit` judges a model by its logits for the validation photos."""
+        task = self.calibrated(logits, encoded)
+        losses = task.photo_losses(logits, encoded)
+        figures = task.metrics(task.outputs(logits), task.decode(encoded))
+        return Score(task, logits, losses, figures | {"loss": float(losses.mean())})
+
+    def photo_losses(self, logits: np.ndarray, encoded: np.ndarray) -> np.ndarray:
+        """One number for each photo, by which two models are compared."""
+        return self.loss().each(chainer.as_variable(logits), encoded).array.mean(1, np.float64)
+
+    def prediction(
+        self, path: str | None, logits: np.ndarray, names: Mapping[int, str], **options: Any
+    ) -> Any:
+        """For one photo. `options` are `top` and `min_confidence`, where they are given."""
+        return _Numbers(path, dict(zip(names.values(), self.outputs(logits).tolist(), strict=True)))
+
+    def outcome(
+        self, path: str, truth: Any, logits: np.ndarray, names: Mapping[int, str]
+    ) -> Any:
+        """One photo, as `results` hold it."""
+        return Answer(path, truth, self.outputs(logits))
+
+    def check_options(self, given: Iterable[str]) -> None:
+        """Refuse those of these options that make no sense."""
+        for name in (name for name in given if name in self.refuses):
+            raise UserError(f"--{name} makes no sense for the task {self.name}.")
+
+    def description(self) -> dict[str, Any]:
+        """What is stored with the weights."""
+        return {"task": self.name, "task_values": dataclasses.asdict(self)}
+
+
+def new_task(name: str, **values: Any) -> Task:
+    if name not in _TASKS:
+        raise UserError(
+            f"There is no task {name!r} (--task). {nearest(name, _TASKS)} A task of your own must "
+            "be imported first."
+        )
+    return _TASKS[name](**values)
+
+
+def described_task(description: Mapping[str, Any]) -> Task:
+    """Weights that name no task have one label for each photo."""
+    try:
+        stored = dict(description.get("task_values") or {})
+        values = {k: tuple(map(float, v)) if isinstance(v, list | tuple) else v for k, v in stored.items()}
+        task = new_task(str(description.get("task") or "classification"), **values)
+    except (TypeError, ValueError) as error:
+        raise UserError(f"The task that is stored with the weights cannot be read. {error}") from None
+    n_rows = len(description.get("class_names") or ())
+    if n_rows and any(isinstance(v, tuple) and len(v) not in (0, n_rows) for v in values.values()):
+        raise UserError(f"The task that is stored with the weights does not fit their {n_rows} rows.")
+    return task
+
+
+def other_task_hint(task: Task, rows: Sequence[LabelRow]) -> str:
+    """A sentence that names the flag, if the rows look like another task's."""
+    for name, other in _TASKS.items():
+        if name != task.name and (reason := other.recognizes(rows)):
+            return f"{reason} If so, give --task {name}."
+    return ""
+
+
+def weights_beside(logits: chainer.Variable, weights: Any) -> Any:
+    if logits.xp is np or isinstance(weights, logits.xp.ndarray):
+        return logits.xp.asarray(weights, np.float32)
+    return constant(np.asarray, weights)
