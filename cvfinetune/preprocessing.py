@@ -13,6 +13,8 @@ from cvfinetune.errors import UserError, nearest
 
 __all__ = ["Preprocessing"]
 
+ValueRange = tuple[float, float]
+
 _CHOICES = {
     "framing": ("crop", "pad", "squash"),
     "interpolation": ("nearest", "box", "bilinear", "hamming", "bicubic", "lanczos"),
@@ -44,6 +46,8 @@ class Preprocessing:
         std: Likewise.
         reduced_decode: Whether JPEGs may be decoded at 1/2, 1/4 or 1/8 of their size.
         mirror: Whether left and right are swapped, as for 0.12's ResNet and VGG weights.
+        value_range: The values that become black and white in an image of more than 8 bits.
+            None stands for 0 to 65535, and in floats for 0 to 1 or, if any is larger, 0 to 255.
 
     Examples:
         >>> Preprocessing(size=32, framing="pad")(Image.new("RGB", (80, 60))).shape
@@ -60,6 +64,7 @@ class Preprocessing:
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
     reduced_decode: bool = False
     mirror: bool = False
+    value_range: ValueRange | None = None
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -71,6 +76,9 @@ class Preprocessing:
         self._require("white", _is_number(self.white, above=0), "above 0")
         self._require("mean", _is_triple(self.mean, above=-math.inf), "three numbers")
         self._require("std", _is_triple(self.std, above=0), "three numbers above 0")
+        if self.value_range is not None:
+            self._require("value_range", _is_range(self.value_range), "two numbers, lowest first")
+            object.__setattr__(self, "value_range", tuple(map(float, self.value_range)))
         # Plain Python values, so that it compares, hashes and goes into JSON.
         for name, plain in [("size", int), ("crop_fraction", float), ("white", float)]:
             object.__setattr__(self, name, plain(getattr(self, name)))
@@ -87,9 +95,10 @@ class Preprocessing:
     ) -> np.ndarray:
         """`image` is a PIL image, or an RGB or grey array in 0..255: HWC, CHW or HW.
 
+        With a `value_range`, an array of another type than uint8 is on that scale.
         `size`, a side or (height, width), replaces the stored one.
         """
-        return self.normalize(self.frame(as_rgb(image), size))
+        return self.normalize(self.frame(as_rgb(image, self.value_range), size))
 
     @property
     def resample(self) -> Image.Resampling:
@@ -161,17 +170,18 @@ class Preprocessing:
         return [mean / std for mean, std in zip(self.mean, self.std, strict=True)]
 
 
-def as_rgb(image: Image.Image | np.ndarray) -> Image.Image:
+def as_rgb(image: Image.Image | np.ndarray, value_range: ValueRange | None = None) -> Image.Image:
     """An upright 8-bit RGB image. What is transparent becomes white."""
     if not isinstance(image, Image.Image):
-        image = _from_array(np.asarray(image))
+        image = _from_array(np.asarray(image), value_range)
     image.load()  # Pillow turns a TIFF upright as it loads, and then drops the tag
     turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
-        image = _from_array(np.asarray(image) / 257)
-    elif image.mode == "F":
-        values = np.nan_to_num(np.asarray(image))
-        image = _from_array(values * 255 if values.max() <= 1 else values)
+    if is_deep(image):  # which `convert` would clip to white
+        values = np.asarray(image)
+        pixels = in_bytes(values, value_range)
+        if (clear := image.info.get("transparency")) is not None:
+            pixels[values == clear] = 255
+        image = Image.fromarray(pixels)
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
@@ -184,7 +194,25 @@ def as_rgb(image: Image.Image | np.ndarray) -> Image.Image:
     return image
 
 
-def _from_array(pixels: np.ndarray) -> Image.Image:
+def is_deep(image: Image.Image) -> bool:
+    """Whether Pillow holds it in more than 8 bits, as it does only for grey."""
+    return image.mode.startswith(("I", "F"))
+
+
+def in_bytes(values: np.ndarray, value_range: ValueRange | None) -> np.ndarray:
+    """The values of an image file of more than 8 bits, as uint8. NaN becomes black."""
+    with np.errstate(over="ignore"):  # maps mark missing data with the lowest float
+        if value_range is not None:
+            low, high = value_range
+            values = (values.astype(np.float64) - low) * (255 / (high - low))
+        elif values.dtype.kind != "f":
+            values = values / 257
+        elif np.nan_to_num(values).max() <= 1:
+            values = values * 255
+    return np.rint(np.nan_to_num(values).clip(0, 255)).astype(np.uint8)
+
+
+def _from_array(pixels: np.ndarray, value_range: ValueRange | None) -> Image.Image:
     channel_counts = (1, 3, 4)
     shape = pixels.shape
     if pixels.ndim == 3 and shape[2] not in channel_counts:
@@ -192,7 +220,9 @@ def _from_array(pixels: np.ndarray) -> Image.Image:
     has_channels = pixels.ndim == 3 and pixels.shape[2] in channel_counts
     if not (has_channels or pixels.ndim == 2) or not pixels.size:
         raise UserError(f"An image has the shape (H, W, 3), (3, H, W) or (H, W), not {shape}.")
-    if pixels.dtype != np.uint8:
+    if value_range is not None and pixels.dtype != np.uint8:
+        pixels = in_bytes(pixels[..., :3] if has_channels else pixels, value_range)
+    elif pixels.dtype != np.uint8:
         pixels = np.rint(pixels / 257 if pixels.dtype == np.uint16 else pixels)
         pixels = pixels.clip(0, 255).astype(np.uint8)
     return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
@@ -200,6 +230,11 @@ def _from_array(pixels: np.ndarray) -> Image.Image:
 
 def _is_number(value: Any, above: float) -> bool:
     return isinstance(value, Real) and above < float(value) < math.inf
+
+
+def _is_range(values: Any) -> bool:
+    is_pair = isinstance(values, tuple | list | np.ndarray) and len(values) == 2
+    return is_pair and _is_number(values[0], -math.inf) and _is_number(values[1], values[0])
 
 
 def _is_triple(values: Any, above: float) -> bool:

@@ -1,23 +1,24 @@
 """From data.yml to batches: annotations, image files, augmentation and the loader."""
 
 from cvfinetune._text import read_text
-from cvfinetune.data._annotations import Annotations, Photo, Role, check_splits
+from cvfinetune.data._annotations import Annotations, Photo, Role, check_splits, path_from
 from cvfinetune.data._augmentation import Augmentation
+from cvfinetune.data._cells import csv_rows, write_photos
 from cvfinetune.data._check import check_photos
 from cvfinetune.data._config import DataConfig, DatasetEntry
+from cvfinetune.data._contrast import find_value_range, point_out_blank, read_stretched
 from cvfinetune.data._dataset import ImageDataset, is_built_in
+from cvfinetune.data._decoding import Snapshot, read_image
 from cvfinetune.data._folders import find_images
-from cvfinetune.data._images import check_images, decoding_threads, read_image, skipped_images
+from cvfinetune.data._images import check_images, decoding_threads, skipped_images
 from cvfinetune.data._loader import Loader
 from cvfinetune.data._reading import (
     Source,
-    path_from,
     read_annotations,
     read_for_training,
     read_photos,
     trained_classes,
 )
-from cvfinetune.data._table import csv_rows, write_photos
 from cvfinetune.data._upload import normalized_on, upload_batch
 
 __all__ = [

@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -52,6 +53,9 @@ class Annotations:
         test_uuids: Those that validate.
         written_labels: For each class, the number that the annotation files give it.
         entry: What they were read from.
+        files: The tables and annotation files that they were read from.
+        tables: Only the tables.
+        skipped: The bad images that `check_images` has left out.
 
     Examples:
         >>> samples = {"a": ("cat/1.jpg", 0, True), "b": ("cat/2.jpg", 0, False)}
@@ -76,6 +80,9 @@ class Annotations:
         # The splits that the layout has, even empty ones, as messages call them.
         self.split_names = {r: r.name.lower() for r in (Role.TRAIN, Role.VAL) if self.uuids_in(r)}
         self.empty_classes: list[str] = []  # they have a folder, but no photo
+        self.files: list[Path] = []
+        self.tables: list[Path] = []
+        self.skipped: list[Path] = []
 
     def _take(self, samples: Mapping[str, Sample]) -> None:
         self._samples = samples
@@ -121,6 +128,17 @@ class Annotations:
             if uuid in held or sample.role == Role.TRAIN
         )
 
+    def summary(self) -> str:
+        """What was understood: a line for each split, with its first classes and their counts."""
+        lines = []
+        for role, name in self.split_names.items():
+            counts = Counter(s.label for s in self._samples.values() if s.role == role)
+            classes = first_few(f"{self.class_names[n]} ({counts[n]:,})" for n in sorted(counts))
+            photos = f"{counts.total():,} photo{'s' * (counts.total() != 1)}"
+            line = f"{name}: {photos} in {len(counts):,} class{'es' * (len(counts) != 1)}"
+            lines.append(f"{line}: {classes}" if counts else line)
+        return "\n".join(lines)
+
     def fingerprint(self) -> str:
         """A digest of class names, relative paths, labels and split. Pixels have no part in it."""
         digest = hashlib.sha256(json.dumps(self.class_names).encode())
@@ -137,6 +155,11 @@ def file_in(folder: Path, name: str) -> Path:
             if os.path.exists(folder / spelling):
                 return folder / spelling
     return folder / name
+
+
+def path_from(root: Path, path: Path) -> str:
+    """Relative where it can be, so that a fingerprint stays when the photos move."""
+    return (path.relative_to(root) if path.is_relative_to(root) else path.absolute()).as_posix()
 
 
 def check_splits(annotations: Annotations, source: object) -> None:

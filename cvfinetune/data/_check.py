@@ -3,14 +3,15 @@
 import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 from tqdm import tqdm
 
 from cvfinetune.data._annotations import Annotations, Photo
-from cvfinetune.data._images import decoding_threads, read_image
-from cvfinetune.errors import UserError
+from cvfinetune.data._contrast import find_value_range, losses
+from cvfinetune.data._decoding import BadImage, ImageFile
+from cvfinetune.data._images import examined
+from cvfinetune.preprocessing import ValueRange
 
 FEW_PHOTOS = 5
 _COMPARED_SIDE = 256  # larger JPEGs are decoded at a reduced size, which is several times faster
@@ -24,22 +25,24 @@ class Finding(NamedTuple):
     serious: bool = True
 
 
-def check_photos(sources: Sequence[Annotations]) -> list[Finding]:
+def check_photos(
+    sources: Sequence[Annotations], value_range: ValueRange | None = None
+) -> list[Finding]:
     """Decodes every photo. The first split is taken to be the one that is trained on."""
     splits = [(name, s.photos(role)) for s in sources for role, name in s.split_names.items()]
     located = [(n, photo) for n, (_, photos) in enumerate(splits) for photo in photos]
     unreadable = []
     by_pixels: dict[bytes, list[tuple[int, Photo]]] = defaultdict(list)
     counts = [Counter[str]() for _ in splits]
-    with decoding_threads() as threads:
-        digests = threads.map(_digest, (photo.path for _, photo in located))
-        shown = tqdm(digests, "reading", len(located), leave=False, disable=None)
-        for (n, photo), digest in zip(located, shown, strict=True):
-            if isinstance(digest, UserError):
-                unreadable.append(str(digest))
-            else:
-                by_pixels[digest].append((n, photo))
-                counts[n][photo.label] += 1
+    paths = [photo.path for _, photo in located]
+    shown = tqdm(examined(paths, _digest), "reading", len(paths), leave=False, disable=None)
+    for (n, photo), digest in zip(located, shown, strict=True):
+        if isinstance(digest, BadImage):
+            unreadable.append(str(digest))
+        else:
+            by_pixels[digest].append((n, photo))
+            counts[n][photo.label] += 1
+    lost = losses(paths, value_range or find_value_range([photo.path for photo in splits[0][1]]))
 
     across_splits, across_classes, repeated = [], [], []
     for copies in (copies for copies in by_pixels.values() if len(copies) > 1):
@@ -59,6 +62,7 @@ def check_photos(sources: Sequence[Annotations]) -> list[Finding]:
         Finding("Duplicates across splits", across_splits),
         Finding("Duplicates across classes", across_classes),
         Finding(f"Empty classes, with no photo in {first}", [n for n in names if not trained[n]]),
+        *(Finding(title, cases, serious=False) for title, cases in lost.items()),
         Finding("Duplicates within a class", repeated, serious=False),
         Finding(
             f"Tiny classes, with fewer than {FEW_PHOTOS} photos in {first}",
@@ -73,10 +77,9 @@ def check_photos(sources: Sequence[Annotations]) -> list[Finding]:
     return [finding for finding in findings if finding.cases]
 
 
-def _digest(path: Path) -> bytes | UserError:
+def _digest(file: ImageFile) -> bytes:
     """Of the pixels, so that a copy with other metadata is found too."""
-    try:
-        image = read_image(path, _COMPARED_SIDE)
-    except UserError as error:
-        return error
+    if file.is_deep:
+        return hashlib.sha256(repr(file.values.shape).encode() + file.values.tobytes()).digest()
+    image = file.rgb(_COMPARED_SIDE)
     return hashlib.sha256(repr(image.size).encode() + image.tobytes()).digest()

@@ -5,7 +5,7 @@ import difflib
 import logging
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -23,7 +23,7 @@ _MODEL_KEYS = ("folder", "weights", "class_key")
 _COLUMN_KEYS = ("path_column", "label_column", "group_column")
 _DATASET_KEYS = (
     *("folder", "annotations", "annotation_type", "n_classes"),
-    *("test_fold_id", "train_images", "val_images", *_COLUMN_KEYS),
+    *("test_fold_id", "train_images", "val_images", "images", *_COLUMN_KEYS),
     *("rescale_size", "scales", "is_uniform"),
     # Files written for 0.12 carry these, for tools that extract features.
     *("test_images", "feature_suffix", "features"),
@@ -48,8 +48,9 @@ class DatasetEntry:
         rescale_size: The side of the square in which part coordinates are given. None or -1
             stands for the image's own pixels.
         path_column: In a CSV, the header or number of the column with the files.
-        label_column: The same for the labels.
+        label_column: The same for the labels, or a list of columns of 0 and 1.
         group_column: The same for values whose photos stay on one side of a split.
+        images: The folder below which a table's photos are, if its paths do not lead to them.
     """
 
     root: Path
@@ -64,8 +65,9 @@ class DatasetEntry:
     is_uniform: bool = False
     rescale_size: int | None = None
     path_column: str | None = None
-    label_column: str | None = None
+    label_column: str | Sequence[str] | None = None
     group_column: str | None = None
+    images: Path | None = None
 
     def part_arguments(self) -> dict[str, Any]:
         """The keywords by which a script's own Dataset learns of the parts."""
@@ -129,6 +131,7 @@ class DataConfig:
             test_fold_id=entry.integer("test_fold_id") or 0,
             train_images=entry.path("train_images", "train").as_posix(),
             val_images=entry.path("val_images", "val").as_posix(),
+            images=folder / entry.path("images") if entry.text("images", "") else None,
             origin=str(entry),
             part_type=parts,
             **_part_settings(entry),

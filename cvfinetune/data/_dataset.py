@@ -8,7 +8,7 @@ from PIL import Image
 
 from cvfinetune.data._annotations import Annotations
 from cvfinetune.data._augmentation import Augmentation
-from cvfinetune.data._images import read_image
+from cvfinetune.data._decoding import read_image
 from cvfinetune.preprocessing import Preprocessing
 
 
@@ -58,7 +58,7 @@ class ImageDataset(DatasetMixin):
         """The upright RGB image. It is smaller than the file's if `prepare` allows that."""
         augment, prepare = self.augment, self.prepare
         min_side = prepare.min_side if augment is None else augment.min_side(prepare)
-        return read_image(self.annotations.image_path(uuid), min_side)
+        return read_image(self.annotations.image_path(uuid), min_side, prepare.value_range)
 
     def transform(self, image: Image.Image) -> np.ndarray:
         """The model's input for an image: augmented or framed, and normalised."""

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from cvfinetune._text import read_text
-from cvfinetune.data._annotations import Annotations
+from cvfinetune.data._annotations import Annotations, Role
 from cvfinetune.data._config import DatasetEntry
 from cvfinetune.errors import UserError, first_few
 
@@ -37,6 +37,9 @@ def read_file_list(entry: DatasetEntry) -> Annotations:
     }
     annotations = Annotations(entry.root / "images", samples, names, entry.n_classes)
     annotations.written_labels = list(renumbered)
+    named = filter(os.path.exists, [entry.root / "classes.txt"])
+    annotations.files = [listing, labels_file, split_file, *named]
+    annotations.split_names = {Role.TRAIN: "train", Role.VAL: "val"}
     return annotations
 
 

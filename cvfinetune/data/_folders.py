@@ -1,22 +1,26 @@
-"""Image files in folders."""
+"""Folders as a person sees them: without clutter, and without what our commands wrote there."""
 
+import contextlib
 import logging
 import os
 import unicodedata
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 
 from cvfinetune._storage import RunFolder
-from cvfinetune.errors import UserError, first_few, nearest
+from cvfinetune.data._split_names import is_plain
+from cvfinetune.errors import UserError, first_few
 
 logger = logging.getLogger(__name__)
 
-# Pillow needs a plugin for HEIC. It is listed so that such photos are refused, not passed over.
+# One more would change the photos, and so the fingerprint, of runs that people may resume.
 _IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".jp2", ".png", ".gif", ".webp", ".avif"),
     *(".bmp", ".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm", ".heic", ".heif"),
 )
 _CLUTTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini"}
+_CLUTTER |= {"lost+found", "system volume information"}
 
 
 def find_images(path: str | os.PathLike[str]) -> Iterator[str]:
@@ -26,64 +30,121 @@ def find_images(path: str | os.PathLike[str]) -> Iterator[str]:
         yield given
         return
     others = []
-    for child in _children(Path(given)):
-        for name in _files(child, parents=(os.path.realpath(given),)):
-            if is_image(name):
-                yield os.path.join(given, os.path.normpath(name))
-            else:
-                others.append(name)
+    for name in Folder(Path(given)).walk():
+        if is_image(name):
+            yield os.path.join(given, os.path.normpath(name))
+        else:
+            others.append(name)
     if others:
-        logger.warning("%s: left out what is no image: %s.", given, first_few(others))
+        logger.warning("%s: left out what has no image suffix: %s.", given, first_few(others))
 
 
 def is_image(name: str) -> bool:
     return name.lower().endswith(_IMAGE_SUFFIXES)
 
 
-def subfolders(folder: Path) -> list[str]:
-    return [child.name for child in _children(folder) if child.is_dir()]
+class Folder:
+    """It is listed once, when first needed. `place` is its path from where the search began."""
+
+    def __init__(self, path: Path, place: str = ".", above: tuple[str, ...] = ()) -> None:
+        self.path, self.place, self._above = path, place, above
+        self.name = unicodedata.normalize("NFC", path.name)
+
+    def child(self, name: str) -> "Folder":
+        place = name if self.place == "." else f"{self.place}/{name}"
+        return Folder(self.path / name, place, (*self._above, self.real_path))
+
+    @cached_property
+    def real_path(self) -> str:
+        return os.path.realpath(self.path)
+
+    @cached_property
+    def files(self) -> list[str]:
+        return [entry for entry in self._entries if isinstance(entry, str)]
+
+    @cached_property
+    def images(self) -> list[str]:
+        """Those that lie loose in it."""
+        return list(filter(is_image, self.files))
+
+    @cached_property
+    def folders(self) -> list["Folder"]:
+        return [entry for entry in self._entries if isinstance(entry, Folder)]
+
+    @cached_property
+    def filled(self) -> list["Folder"]:
+        """The folders in it that hold images, at any depth."""
+        return [folder for folder in self.folders if folder._has_images()]
+
+    def walk(self, depth: float = float("inf"), strict: bool = True) -> Iterator[str]:
+        """The files below, as paths from here. Unless `strict`, closed folders are empty."""
+        with contextlib.suppress(*[] if strict else [UserError]):
+            for entry in self._entries:
+                if isinstance(entry, str):
+                    yield entry
+                elif depth:
+                    prefix = entry.path.name
+                    yield from (f"{prefix}/{name}" for name in entry.walk(depth - 1, strict))
+
+    def _has_images(self) -> bool:
+        return any(map(is_image, self.walk(strict=False)))
+
+    @cached_property
+    def _entries(self) -> list["str | Folder"]:
+        entries: list[str | Folder] = []
+        for name, is_folder in self._listed.items():
+            if name in self._outputs:
+                continue
+            if not is_folder:
+                entries.append(name)
+                continue
+            folder = self.child(name)
+            if folder.real_path not in folder._above and not folder._is_output():  # links lead up
+                entries.append(folder)
+        return entries
+
+    @cached_property
+    def _listed(self) -> dict[str, bool]:
+        """For each name, in order, whether it is a folder."""
+        try:
+            with os.scandir(self.path) as entries:
+                kinds = {
+                    e.name: os.path.isdir(e) if e.is_symlink() else e.is_dir()
+                    for e in entries
+                    if e.name[0] != "." and e.name.lower() not in _CLUTTER
+                }
+        except OSError as error:
+            raise UserError(f"Cannot read {self.path}: {error.strerror}.") from error
+        return dict(sorted(kinds.items(), key=lambda kind: unicodedata.normalize("NFC", kind[0])))
+
+    @cached_property
+    def _outputs(self) -> set[str]:
+        """The names that are ours, if a command has written here."""
+        run, sweep = RunFolder(self.path), self.path / "lr_find.csv"
+        if not (run.has_record() or os.path.isfile(sweep) or all(map(os.path.isfile, run.scores))):
+            return set()
+        folders = [run.meta, run.checkpoints, run.trials]
+        files = [run.split, run.evaluation, run.exception, *run.scores, *run.results(), sweep]
+        ours = {path.name for path in folders + files}
+        return {name for name in self._listed if name in ours or _is_plot(self.path / name)}
+
+    def _is_output(self) -> bool:
+        """An output folder that is no class or split besides, or a folder of only such."""
+        try:
+            if self._outputs:
+                return not (self.images or (is_plain(self.name) and self.filled))
+            with os.scandir(self.path) as entries:  # stops at a class folder's first photo
+                may_hold_runs = all(entry.is_dir() or entry.name[0] == "." for entry in entries)
+            if not (may_hold_runs and self._listed):
+                return False
+            return all(self.child(name)._outputs for name in self._listed) and not self._entries
+        except (OSError, UserError):
+            return False  # it is reported if its photos are asked for
 
 
-def images_by_class(root: Path, split: str, key: str) -> dict[str, list[str]]:
-    """Paths from `root`, for each class folder in `split`, which data.yml names as `key`."""
-    folder = root / split
-    if not os.path.isdir(folder):
-        raise UserError(
-            f"There is no folder {folder}. Create it, or name another as {key} in data.yml. "
-            + nearest(split, subfolders(root))
-        )
-    classes: dict[str, list[str]] = {}
-    left_out, classless = [], []
-    for child in _children(folder):
-        names = list(_files(child, parents=(os.path.realpath(folder),)))
-        images = [f"{split}/{name}" for name in names if is_image(name)]
-        left_out += [name for name in names or [f"{child.name}/"] if not is_image(name)]
-        if child.is_dir():
-            classes.setdefault(unicodedata.normalize("NFC", child.name), []).extend(images)
-        else:
-            classless += images
-    if classless:
-        raise UserError(f"{root} has images that are in no class folder: {first_few(classless)}.")
-    if left_out:
-        logger.warning("%s: left out what is no image: %s.", folder, first_few(left_out))
-    return classes
-
-
-def _files(entry: os.DirEntry[str], parents: tuple[str, ...]) -> Iterator[str]:
-    """The file, or all files below the folder, as paths that begin with its name."""
-    if not entry.is_dir():
-        yield entry.name
-    elif (real := os.path.realpath(entry)) not in parents:  # a link may lead back up
-        for child in _children(entry):
-            yield from (f"{entry.name}/{name}" for name in _files(child, (*parents, real)))
-
-
-def _children(folder: os.PathLike[str]) -> list[os.DirEntry[str]]:
-    try:
-        with os.scandir(folder) as entries:
-            kept = [e for e in entries if e.name[0] != "." and e.name.lower() not in _CLUTTER]
-    except OSError as error:
-        raise UserError(f"Cannot read {os.fspath(folder)}: {error.strerror}.") from error
-    # A run may lie among the photos, and its plots are no class.
-    kept = [e for e in kept if not (e.is_dir() and RunFolder(e.path).has_record())]
-    return sorted(kept, key=lambda entry: unicodedata.normalize("NFC", entry.name))
+def _is_plot(path: Path) -> bool:
+    if path.suffix != ".png" or not os.path.isfile(path):
+        return False
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return b"Software\0Matplotlib" in file.read(200)
+    return False

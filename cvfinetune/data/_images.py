@@ -1,42 +1,23 @@
-"""Decoding image files, and finding the bad ones before training starts."""
+"""Finding the bad image files before training starts."""
 
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-
-from PIL import Image, UnidentifiedImageError
+from typing import TypeVar
 
 from cvfinetune import kernels
 from cvfinetune.data._annotations import Annotations, check_splits
+from cvfinetune.data._decoding import MISSING, BadImage, ImageFile, opened
 from cvfinetune.errors import UserError, first_few
-from cvfinetune.preprocessing import as_rgb
 
 logger = logging.getLogger(__name__)
 
-_END_MARKERS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
+Paths = Sequence[str | os.PathLike[str]]
+_Found = TypeVar("_Found")
 _FILES_PER_TASK, _MOST_THREADS = 64, 8
-
-
-class _BadImage(UserError):
-    def __init__(self, path: object, reason: str) -> None:
-        super().__init__(path, reason)  # as `args`, they survive the way out of a worker
-
-    def __str__(self) -> str:
-        return "Cannot read the image {}: {}.".format(*self.args)
-
-
-def read_image(path: str | os.PathLike[str], min_side: int | None = None) -> Image.Image:
-    """The file's first frame, upright and in 8-bit RGB, with white where it is transparent.
-
-    With `min_side`, a JPEG is decoded at the smallest of 1/8, 1/4, 1/2 and its full size that
-    leaves both sides at least that long.
-    """
-    with _opened(path) as image:
-        if min_side:
-            image.draft(None, (min_side, min_side))
-        return as_rgb(image)
 
 
 @contextmanager
@@ -49,6 +30,24 @@ def decoding_threads() -> Iterator[ThreadPoolExecutor]:
         threads.shutdown(cancel_futures=True)
 
 
+def examined(paths: Paths, look: Callable[[ImageFile], _Found]) -> Iterator[_Found | BadImage]:
+    """What `look` finds in each file, or why the file cannot be read."""
+
+    def one(path: str | os.PathLike[str]) -> _Found | BadImage:
+        try:
+            with opened(path) as file:
+                return look(file)
+        except BadImage as error:
+            return BadImage(*error.args)  # without the frames, which hold pixels
+
+    def task(start: int) -> list[_Found | BadImage]:
+        return list(map(one, paths[start : start + _FILES_PER_TASK]))
+
+    with decoding_threads() as threads:
+        for found in threads.map(task, range(0, len(paths), _FILES_PER_TASK)):
+            yield from found
+
+
 def check_images(annotations: Annotations, *, skip_bad: bool = False) -> Annotations:
     """Refuse missing, truncated and oversized images, and files that are none.
 
@@ -59,61 +58,37 @@ def check_images(annotations: Annotations, *, skip_bad: bool = False) -> Annotat
     if not (bad := skipped_images([annotations.image_path(uuid) for uuid in uuids], skip_bad)):
         return annotations
     kept = annotations.without(uuids[n] for n in bad)
+    kept.skipped = [*annotations.skipped, *(annotations.image_path(uuids[n]) for n in sorted(bad))]
     check_splits(kept, f"Without its bad images, {annotations.image_folder}")
     return kept
 
 
-def skipped_images(paths: Sequence[os.PathLike[str]], skip_bad: bool) -> set[int]:
+def skipped_images(paths: Paths, skip_bad: bool) -> set[int]:
     """The places of the bad files in `paths`. Without `skip_bad`, any is an error."""
 
-    def problems_from(start: int) -> dict[int, str]:
-        problems = {}
-        for n, path in enumerate(paths[start : start + _FILES_PER_TASK], start):
-            try:
-                if skip_bad or not _looks_whole(path):
-                    read_image(path, min_side=1)
-            except _BadImage as error:
-                problems[n] = "{} ({})".format(*error.args)
-        return problems
+    def decode(file: ImageFile) -> None:
+        if skip_bad or not file.looks_whole():
+            file.rgb(min_side=1)
 
-    with decoding_threads() as threads:
-        found = threads.map(problems_from, range(0, len(paths), _FILES_PER_TASK))
-        bad = {n: problem for problems in found for n, problem in problems.items()}
+    bad = {n: error for n, error in enumerate(examined(paths, decode)) if error}
     if not bad:
         return set()
 
     count = f"{len(bad):,} of {len(paths):,} images"
     if not skip_bad or len(bad) == len(paths):
-        advice = "" if len(bad) == len(paths) else " Replace them, or pass --skip_bad_images."
-        raise UserError(f"Cannot read {count}: {first_few(bad.values(), 3)}.{advice}")
-    logger.warning("Skipping %s:\n  %s", count, "\n  ".join(bad.values()))
+        by_reason = defaultdict(list)
+        for error in bad.values():
+            by_reason[error.args[1]].append(error.args[0])
+        cases = [
+            f"{first} ({reason})" + f", and likewise {first_few(rest, 2)}" * bool(rest)
+            for reason, (first, *rest) in by_reason.items()
+        ]
+        advice = " Replace them, or pass --skip_bad_images." * (len(bad) < len(paths))
+        if 2 * len(by_reason[MISSING]) > len(paths):
+            advice += (
+                " If a table lists them, name the folder that they are in with --images FOLDER."
+            )
+        raise UserError(f"Cannot read {count}: {first_few(cases, 3)}.{advice}")
+    listed = "\n  ".join("{} ({})".format(*error.args) for error in bad.values())
+    logger.warning("Skipping %s:\n  %s", count, listed)
     return set(bad)
-
-
-def _looks_whole(path: os.PathLike[str]) -> bool:
-    with _opened(path) as image, open(path, "rb") as file:
-        if image.format == "WEBP":  # opening has compared its length with its header's
-            return True
-        if (marker := _END_MARKERS.get(image.format or "")) is None:
-            return False
-        file.seek(-len(marker), os.SEEK_END)
-        return file.read() == marker
-
-
-@contextmanager
-def _opened(path: str | os.PathLike[str]) -> Iterator[Image.Image]:
-    try:
-        with Image.open(path) as image:
-            yield image
-    except FileNotFoundError as error:
-        raise _BadImage(path, "no such file") from error
-    except UnidentifiedImageError as error:
-        raise _BadImage(path, "not an image in a format that Pillow reads") from error
-    except Image.DecompressionBombError as error:
-        limit = 2 * (Image.MAX_IMAGE_PIXELS or 0)
-        raise _BadImage(path, f"larger than the limit of {limit:,} pixels") from error
-    except MemoryError:
-        raise  # not the file's fault, so it must not get the file skipped
-    except Exception as error:  # Pillow's decoders raise many kinds on damaged data
-        reason = getattr(error, "strerror", None) or f"damaged: {error}"
-        raise _BadImage(path, reason) from error

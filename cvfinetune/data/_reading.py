@@ -3,36 +3,48 @@
 import dataclasses
 import logging
 import os
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 from cvfinetune.data._annotations import Annotations, Role, Sample, check_splits
 from cvfinetune.data._config import ANNOTATION_TYPES, DatasetEntry
 from cvfinetune.data._file_list import read_file_list
-from cvfinetune.data._folders import images_by_class, subfolders
-from cvfinetune.data._table import read_table
+from cvfinetune.data._folders import Folder
+from cvfinetune.data._layouts import Listed, Listing, Reader
+from cvfinetune.data._splits import IN_ORDER, Split, data_folder, is_file_list, released_splits
 from cvfinetune.errors import UserError, first_few, nearest
 
 logger = logging.getLogger(__name__)
 
 Source = DatasetEntry | str | os.PathLike[str]
-_ROLES = {"train": Role.TRAIN, "training": Role.TRAIN}
-_ROLES |= {"val": Role.VAL, "valid": Role.VAL, "validation": Role.VAL, "test": Role.TEST}
 
 
 def read_annotations(source: Source) -> Annotations:
     """Read labelled photos, and check that they can be trained on. No image is opened.
 
     Args:
-        source: An entry of data.yml, a folder with images.txt or with train/ and val/, or a CSV
-            of path and label, all of whose photos train.
+        source: An entry of data.yml, or a folder or table in any layout that the commands read.
     """
-    return read_for_training(source if isinstance(source, DatasetEntry) else _entry_at(source))
+    if isinstance(source, DatasetEntry):
+        return read_for_training(source)
+    annotations = _checked(read_photos(source))
+    # Its callers know two splits, and their runs' fingerprints hold no third.
+    if annotations.test_uuids and (tested := annotations.uuids_in(Role.TEST)):
+        annotations = _of_trained_classes(annotations).without(tested)
+        annotations.split_names = {r: annotations.split_names[r] for r in (Role.TRAIN, Role.VAL)}
+    return annotations
 
 
-def read_for_training(source: Source, **columns: str | None) -> Annotations:
+def read_for_training(source: Source, **choices: Any) -> Annotations:
     """`read_photos`, checked. Test photos of classes that nothing trains are left out."""
-    annotations = read_photos(source, **columns)
+    annotations = _checked(read_photos(source, **choices))
+    if not isinstance(source, DatasetEntry):
+        trained_classes([photo.label for photo in annotations.photos(Role.TRAIN)], source)
+    return _of_trained_classes(annotations)
+
+
+def _checked(annotations: Annotations) -> Annotations:
     entry, names = annotations.entry, annotations.class_names
     check_splits(annotations, entry.root)
     if (found := len(names)) != annotations.n_classes:
@@ -40,15 +52,19 @@ def read_for_training(source: Source, **columns: str | None) -> Annotations:
         if found > annotations.n_classes:
             raise UserError(f"{entry.root} has {found} classes, but {stated}. Correct one of them.")
         logger.warning("%s has only %d classes, and %s.", entry.root, found, stated)
-    if isinstance(source, DatasetEntry):
-        return annotations
-    known = len(trained_classes([photo.label for photo in annotations.photos(Role.TRAIN)], source))
+    return annotations
+
+
+def _of_trained_classes(annotations: Annotations) -> Annotations:
+    """Classes that are only tested come last."""
+    names, known = annotations.class_names, max(map(annotations.label, annotations.train_uuids)) + 1
     if names[known:]:
         logger.warning("Test photos of unknown classes are left out: %s.", first_few(names[known:]))
         annotations = annotations.without(
             uuid for uuid in annotations.uuids if annotations.label(uuid) >= known
         )
-        annotations.class_names, annotations.n_classes = names[:known], known
+        annotations.class_names = names[:known]
+        annotations.n_classes = annotations.entry.n_classes or known
     return annotations
 
 
@@ -63,31 +79,57 @@ def trained_classes(labels: list[str], source: object) -> list[str]:
     return names
 
 
-def read_photos(source: Source, **columns: Any) -> Annotations:
+def read_photos(
+    source: Source,
+    *,
+    path_column: str | None = None,
+    label_column: str | Sequence[str] | None = None,
+    group_column: str | None = None,
+    images: str | os.PathLike[str] | None = None,
+    needs_table: bool = True,
+    classes: Collection[str] = (),
+    as_released: bool = False,
+) -> Annotations:
     """Read any layout. An entry states its own, and that of a path is found out.
 
-    `columns` replace the entry's `path_column`, `label_column` and `group_column`.
+    The columns and `images` replace the entry's, which see.
+
+    Args:
+        needs_table: Whether they are refused if there is no table for them.
+        classes: Those of the model that is to score the photos. Such a folder is no wrapper.
+        as_released: Read as release 1.0 did, for a run that it began.
     """
     entry = source if isinstance(source, DatasetEntry) else _entry_at(source)
-    entry = dataclasses.replace(entry, **{k: v for k, v in columns.items() if v is not None})
-    root, kind = entry.root, entry.annotation_type
-    if not root.exists():
-        advice = "Give class folders, or a CSV of path and label."
-        if entry.origin:
-            advice = f"Put the data there, or correct BASE_DIR, DATA_DIR or {entry.origin}."
-        raise UserError(f"{root} does not exist. {advice}")
-    if kind not in (None, *ANNOTATION_TYPES):
-        raise UserError(f"Unknown annotation_type {kind!r}. {nearest(kind, ANNOTATION_TYPES)}")
+    given: dict[str, Any] = {"path_column": path_column, "label_column": label_column or None}
+    given |= {"group_column": group_column, "images": images and Path(images).expanduser()}
+    entry = dataclasses.replace(entry, **{k: v for k, v in given.items() if v is not None})
+    _check_entry(entry)
 
-    if not root.is_dir():
-        annotations = _read_splits(entry, root.parent, {Role.TRAIN: root.name})
-    elif kind == "FILE_LIST" or (kind is None and (root / "images.txt").exists()):
-        _refuse_columns(entry)
+    is_stated, is_table = isinstance(source, DatasetEntry), not entry.root.is_dir()
+    root = folder = Folder(entry.root.parent if is_table else entry.root)
+    if not (is_stated or is_table or as_released):
+        folder = data_folder(root, classes)
+    kind, reader = entry.annotation_type, Reader(root, entry, classes, as_released)
+    if not is_table and (kind == "FILE_LIST" or (kind is None and is_file_list(folder))):
+        entry = dataclasses.replace(entry, root=folder.path)
         annotations = read_file_list(entry)
-        annotations.split_names = {Role.TRAIN: "train", Role.VAL: "val"}
     else:
-        splits = _stated_splits(entry) if isinstance(source, DatasetEntry) else _found_splits(root)
-        annotations = _read_splits(entry, root, splits)
+        if is_table:
+            listing = reader.table(entry.root, None)
+        elif is_stated:
+            listing = _stated(entry, root, reader)
+        elif as_released:
+            listing = Listing()
+            for split in released_splits(root) or [Split(Role.TRAIN, root)]:
+                listing.extend(reader.split(split))
+        else:
+            listing = reader.folder(folder)
+        if not (is_table or is_stated) and len(listing.names) == 1:  # a lone split is all there is
+            listing.names = {Role.TRAIN: listing.names.popitem()[1]}
+            listing.photos = [photo._replace(role=Role.TRAIN) for photo in listing.photos]
+        annotations = _annotations(listing, root.path, entry)
+    if needs_table and not annotations.tables:
+        _refuse_choices(entry)
     annotations.entry = entry
     return annotations
 
@@ -96,68 +138,67 @@ def _entry_at(path: str | os.PathLike[str]) -> DatasetEntry:
     return DatasetEntry(Path(os.path.expanduser(path)))
 
 
-def _stated_splits(entry: DatasetEntry) -> dict[Role, str]:
+def _check_entry(entry: DatasetEntry) -> None:
+    if not entry.root.exists():
+        advice = "Give class folders, or a CSV of path and label."
+        if entry.origin:
+            advice = f"Put the data there, or correct BASE_DIR, DATA_DIR or {entry.origin}."
+        raise UserError(f"{entry.root} does not exist. {advice}")
+    if (kind := entry.annotation_type) not in (None, *ANNOTATION_TYPES):
+        raise UserError(f"Unknown annotation_type {kind!r}. {nearest(kind, ANNOTATION_TYPES)}")
+    if entry.images and not os.path.isdir(entry.images):
+        raise UserError(f"There is no folder {entry.images}. Correct {entry.origin or '--images'}.")
+
+
+def _stated(entry: DatasetEntry, root: Folder, reader: Reader) -> Listing:
+    """Each split is a folder or a table."""
     if entry.annotation_type is None and not os.path.exists(entry.root / entry.train_images):
         raise UserError(f"{entry.root} has neither images.txt nor a folder {entry.train_images!r}.")
     if entry.train_images == entry.val_images:
         raise UserError(f"{entry.origin or entry.root}: train_images and val_images are the same.")
-    return {Role.TRAIN: entry.train_images, Role.VAL: entry.val_images}
-
-
-def _found_splits(root: Path) -> dict[Role, str]:
-    present = subfolders(root)
-    candidates = [name for name in present if name.lower() in _ROLES]
-    splits: dict[Role, str] = {}
-    for name in sorted(candidates, key=lambda name: list(_ROLES).index(name.lower())):
-        if subfolders(root / name):
-            splits.setdefault(_ROLES[name.lower()], name)
-    if not splits or (len(candidates) == 1 < len(present)):  # one "train" among others is a class
-        return {Role.TRAIN: "."}
-    if others := [name for name in present if name not in splits.values()]:
-        logger.warning("%s: left out what is no split of classes: %s.", root, first_few(others))
-    return splits if len(splits) > 1 else dict.fromkeys([Role.TRAIN], *splits.values())
-
-
-def _read_splits(entry: DatasetEntry, root: Path, splits: dict[Role, str]) -> Annotations:
-    """Each split is a folder of class folders, or a table."""
-    if not any((root / name).is_file() for name in splits.values()):
-        _refuse_columns(entry)
-    rows: dict[str, tuple[str, Role, str]] = {}
-    folders: set[str] = set()
-    for role, name in splits.items():
-        if (root / name).is_file():
-            table = read_table(
-                root / name, entry.path_column, entry.label_column, entry.group_column
-            )
-            listed = [(path_from(root, path), label, group) for path, label, group in table]
+    listing = Listing()
+    for role, name in ((Role.TRAIN, entry.train_images), (Role.VAL, entry.val_images)):
+        if (path := entry.root / name).is_file():
+            listing.extend(reader.table(path, role))
+        elif path.is_dir():
+            listing.extend(reader.split(Split(role, root.child(name)), listing.classes))
         else:
-            by_class = images_by_class(root, name, f"{role.name.lower()}_images")
-            listed = [(path, label, "") for label, paths in by_class.items() for path in paths]
-            folders |= by_class.keys()
-        for path, label, group in listed:
-            if rows.setdefault(path, (label, role, group))[1] != role:
-                raise UserError(f"{root / path} is in two splits. Remove it from {name}.")
+            raise UserError(
+                f"There is no folder {path}. Create it, or name another as {role.name.lower()}"
+                f"_images in data.yml. {nearest(name, [folder.name for folder in root.folders])}"
+            )
+    return listing
+
+
+def _annotations(listing: Listing, root: Path, entry: DatasetEntry) -> Annotations:
+    for note in listing.notes:
+        logger.warning("%s", note)
+    photos: dict[str, Listed] = {}
+    for photo in listing.photos:
+        if photos.setdefault(photo.path, photo).role != photo.role:
+            name = first_few(listing.names[photo.role])
+            raise UserError(f"{root / photo.path} is in two splits. Remove it from {name}.")
 
     # By code point, as in torchvision, whose heads have their rows in that order.
-    names = sorted({label for label, role, _ in rows.values() if role != Role.TEST})
-    names += sorted({label for label, _, _ in rows.values()} - set(names))
+    names = sorted({photo.label for photo in photos.values() if photo.role != Role.TEST})
+    names += sorted({photo.label for photo in photos.values()} - set(names))
     labels = {name: label for label, name in enumerate(names)}
-    samples = {path: Sample(path, labels[row[0]], *row[1:]) for path, row in rows.items()}
+    samples = {path: Sample(path, labels[p.label], p.role, p.group) for path, p in photos.items()}
     annotations = Annotations(root, samples, names, entry.n_classes)
-    annotations.split_names = splits if len(splits) > 1 else {Role.TRAIN: str(entry.root)}
-    annotations.empty_classes = sorted(folders - set(names))
+    splits = {role: " and ".join(listing.names[role]) for role in IN_ORDER if role in listing.names}
+    if len(splits) == 1:
+        splits = {role: str(root / listing.names[role][0]) for role in splits}
+    annotations.split_names = splits
+    annotations.empty_classes = sorted(listing.class_folders - set(names))
+    annotations.files, annotations.tables = list(listing.tables), list(listing.tables)
     return annotations
 
 
-def path_from(root: Path, path: Path) -> str:
-    """Relative where it can be, so that a fingerprint stays when the photos move."""
-    return (path.relative_to(root) if path.is_relative_to(root) else path.absolute()).as_posix()
-
-
-def _refuse_columns(entry: DatasetEntry) -> None:
+def _refuse_choices(entry: DatasetEntry) -> None:
+    lack = f"{entry.root} is a folder with no table of its photos"
     if entry.group_column is not None:
-        raise UserError(f"--group names a column of a CSV, and {entry.root} is a folder.")
+        raise UserError(f"--group names a column of a CSV, and {lack}.")
     if entry.path_column is not None or entry.label_column is not None:
-        raise UserError(
-            f"--path_column and --label_column are for a CSV, and {entry.root} is a folder."
-        )
+        raise UserError(f"--path_column and --label_column are for a CSV, and {lack}.")
+    if entry.images is not None:
+        raise UserError(f"--images says where the photos of a CSV are, and {lack}.")

@@ -1,223 +1,319 @@
-"""Tables of photos: CSV files as spreadsheets save them, and cells that stay text in one."""
+"""Tables of photos: their header, and the columns of files, labels, splits and groups."""
 
-import contextlib
-import csv
-import io
 import itertools
 import logging
 import os
 import re
 import unicodedata
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
 
 from cvfinetune._text import read_text
-from cvfinetune.data._annotations import Photo, file_in
+from cvfinetune.data._annotations import Photo, Role
+from cvfinetune.data._cells import Row, TooWide, lines_of, parse_csv, parse_json_lines
+from cvfinetune.data._config import DatasetEntry
 from cvfinetune.data._folders import is_image
+from cvfinetune.data._labels import LabelCells, as_mark, one_label_each
+from cvfinetune.data._locating import ADVICE, Locator, Search, spread
+from cvfinetune.data._split_names import is_plain, role_of
 from cvfinetune.errors import UserError, first_few
 
 logger = logging.getLogger(__name__)
 
+TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl")
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers", ".parquet")
+
 _DELIMITERS = ",;\t|"
 _SAMPLE_ROWS = 100  # by which the delimiter and the columns are told
 _PATH_HEADERS = re.compile(r"(image|img|photo|picture|file|path)(file)?(path|name)?s?")
+_ID_HEADERS = re.compile(rf"{_PATH_HEADERS.pattern}(id|no|number)?")
 _LABEL_HEADERS = re.compile(r"(label|class|category|target)(label|name)?s?")
-_FORMULA = r"'*\s*[=+\-@]"
+_SPLIT_HEADERS = re.compile(r"(data)?(split|subset|partition)(name)?")
+_FLAG_HEADERS = re.compile(r"is(train|training|val|valid|validation|test)(image|img)?")
 
 
-class _Row(NamedTuple):
-    line: int
-    cells: list[str]  # the last one is not empty
-
-    def at(self, column: int) -> str:
-        return self.cells[column] if column < len(self.cells) else ""
+class NoPhotos(UserError):
+    """The table may be sound, but lists no photos with anything beside them."""
 
 
-def as_text_cell(text: str) -> str:
-    """The text, behind an apostrophe if a spreadsheet would run it as a formula."""
-    return f"'{text}" if re.match(_FORMULA, text) else text
+class NoLabels(UserError):
+    """Its photos have no labels, as a competition's test photos do not."""
 
 
-@contextlib.contextmanager
-def csv_rows(path: Path, *header: str) -> Iterator[Callable[..., None]]:
-    """Yields a function that writes its arguments as a row. Text never becomes a formula."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        file = path.open("w", encoding="utf-8", errors="backslashreplace", newline="")
-    except OSError as error:
-        raise UserError(f"Cannot write {path}: {error.strerror}.") from error
-    with file:
-        writer = csv.writer(file)
-        writer.writerow(header)
-        yield lambda *cells: writer.writerow(map(_cell, cells))
+class Table:
+    """Title rows, then perhaps a header, then the rows of photos.
 
+    Args:
+        entry: Its columns are chosen by header, or by number from 1.
+        search: Where to look for photos. With None the table is read as release 1.0 did: paths
+            start at its folder, and a column of splits is not heeded.
+        role: The split that the table as a whole stands for, if any.
+    """
 
-def write_photos(path: Path, photos: list[Photo]) -> None:
-    """A table that leads to the same files from any folder."""
-    with csv_rows(path, "path", "label") as write:
-        for photo in photos:
-            write(str(photo.path.absolute()), photo.label)
-
-
-def _cell(value: object) -> object:
-    if isinstance(value, float):
-        return f"{value:.8f}"
-    return as_text_cell(value) if isinstance(value, str) else value
-
-
-def read_table(
-    path: Path,
-    path_column: str | None = None,
-    label_column: str | None = None,
-    group_column: str | None = None,
-) -> list[Photo]:
-    """A column is chosen by its header, or by its number from 1."""
-    table = _Table(path)
-    paths = table.column(path_column, "--path_column", table.path_columns())
-    groups = None if group_column is None else table.column(group_column, "--group", [])
-    labels = table.column(label_column, "--label_column", table.label_columns(paths, groups))
-    if paths == labels:
-        raise UserError(f"{path}: --path_column and --label_column name the same column.")
-    for column, name in ((paths, "path"), (labels, "label")):
-        if empty := [row.line for row in table.rows if not row.at(column)]:
-            raise UserError(f"{path}, {_lines(empty)}: no {name}. Fill it in, or remove the row.")
-    strays = (row for row in table.rows if not is_image(row.at(paths)))
-    if stray := next(
-        (row for row in strays if not os.path.isfile(table.file(row.at(paths)))), None
-    ):
-        raise UserError(
-            f"{path}, line {stray.line}: {stray.at(paths)!r:.60} is no image file. Correct it, or "
-            "remove the row."
-        )
-    if groups is not None and (empty := [row.line for row in table.rows if not row.at(groups)]):
-        logger.warning("%s, %s: no --group, so each such photo is its own.", path, _lines(empty))
-    header = table.header.at(labels)
-    if header and label_column is None and not _is_named(header, _LABEL_HEADERS):
-        logger.info("%s: taking the column %r for the labels.", path, header)
-
-    photos: dict[str, tuple[int, Photo]] = {}
-    repeated = []
-    for row in table.rows:
-        label = unicodedata.normalize("NFC", row.at(labels))
-        group = "" if groups is None else unicodedata.normalize("NFC", row.at(groups))
-        photo = Photo(table.file(row.at(paths)), label, group)
-        line, first = photos.setdefault(os.path.realpath(photo.path), (row.line, photo))
-        if first.label != label:
-            raise UserError(
-                f"{path}, lines {line} and {row.line}: {row.at(paths)} is labelled both "
-                f"{first.label!r} and {label!r}. Keep one of the rows."
-            )
-        if first is not photo:
-            repeated.append(row.line)
-    if repeated:
-        logger.warning(
-            "%s, %s: the photo is listed before. It counts once.", path, _lines(repeated)
-        )
-    _point_out_lookalikes(path, {photo.label for _, photo in photos.values()})
-    return [photo for _, photo in photos.values()]
-
-
-def _point_out_lookalikes(path: Path, labels: set[str]) -> None:
-    spellings = defaultdict(list)
-    for label in sorted(labels):
-        words = unicodedata.normalize("NFKC", label).casefold().rstrip(".").split()
-        spellings[tuple(words)].append(repr(label))
-    if alike := [" and ".join(group) for group in spellings.values() if len(group) > 1]:
-        logger.warning("%s: these count as different classes: %s.", path, first_few(alike))
-
-
-class _Table:
-    """Title rows, then perhaps a header, then the rows of photos."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        text = read_text(path)
-        delimiter = max(_DELIMITERS, key=lambda delimiter: self._fit(text, delimiter))
-        rows = list(self._parse(text, delimiter))
-        first = next((n for n, row in enumerate(rows) if self._lists_photo(row)), len(rows))
-        above = rows[:first]
-        headers = [row for row in above if _is_header(row)]
-        if first == len(rows) and not (headers and _has_image(rows[-1])):
-            raise UserError(
-                f"{path} has no row with both an image file and a label, such as: cat/1.jpg,cat"
-            )
-        headers = headers or [row for row in above[-1:] if _may_be_header(row, rows[first:])]
-        self.header = headers[-1] if headers else _Row(0, [])
-        data = (row for row in rows if _has_image(row) or _is_like(row, rows[first:]))
-        start = self.header.line or next(data).line - 1
-        if titles := [row.line for row in above if row.line <= start and row != self.header]:
-            logger.info("%s, %s: taken for a title.", path, _lines(titles))
-        # Files that were joined repeat their header.
-        self.rows = [row for row in rows if row.line > start and row.cells != self.header.cells]
+    def __init__(
+        self, path: Path, entry: DatasetEntry, search: Search | None, role: Role | None = None
+    ) -> None:
+        self.path, self.role, self._entry = path, role, entry
+        self._locator, self._heeds_splits = Locator(path, search), search is not None
+        rows, delimiter = self._parsed()
+        self._found = self._found_columns(rows)
+        self._id_columns = [c for c in self._found if not any(is_image(r.at(c)) for r in rows)]
+        self._take(rows)
         self.width = max(len(row.cells) for row in (self.header, *self.rows))
         self._refuse_torn_rows(delimiter)
+        if self.is_ours and self.header.at(1) == "rank":  # `predict --top` has further guesses
+            self.rows = [row for row in self.rows if row.at(1) in ("1", "1.0", "")]
 
-    def file(self, cell: str) -> Path:
-        return file_in(self.path.parent, cell.replace("\\", "/"))
+    @property
+    def is_ours(self) -> bool:
+        """Whether it is what `predict` or `evaluate` write."""
+        cells = self.header.cells
+        return cells[:1] == ["path"] and {"label", "probability"} <= set(cells)
 
-    def path_columns(self) -> list[int]:
-        sample = self.rows[:_SAMPLE_ROWS]
-        columns = [c for c in range(self.width) if any(is_image(r.at(c)) for r in sample)]
-        found = [c for c in columns if any(self._exists(row.at(c)) for row in sample)] or columns
-        return self._headed(found, _PATH_HEADERS) or found
+    @cached_property
+    def files(self) -> list[Path]:
+        """One for each row."""
+        column = self._path_column
+        if empty := [row for row in self.rows if not row.at(column)]:
+            raise UserError(
+                f"{self.path}, {lines_of(empty)}: no path. Fill it in, or remove the row."
+            )
+        hints = [role_of(self.path.stem) if role is None else role for role in self._roles]
+        files = self._locator.files(self.rows, column, hints)
+        for row, file in zip(self.rows, files, strict=True):
+            if not (is_image(row.at(column)) or column in self._id_columns or os.path.isfile(file)):
+                raise UserError(
+                    f"{self.path}, line {row.line}: {row.at(column)!r:.60} is no image file. "
+                    "Correct it, or remove the row."
+                )
+        return files
 
-    def label_columns(self, *taken: int | None) -> list[int]:
-        others = [column for column in range(self.width) if column not in taken]
-        filled = [c for c in others if any(row.at(c) for row in self.rows)]
-        named = [c for c in filled if self.header.at(c)]  # pandas writes an index with no name
-        return self._headed(others, _LABEL_HEADERS) or named or filled
+    @cached_property
+    def named_labels(self) -> list[int]:
+        """The columns that are headed as labels are, or are the classes' columns of 0 and 1."""
+        free = self._free_columns
+        marks = [c for c in free if self.header.at(c) and self._holds_marks(c)]
+        unmarked = [c for c in self._filled(free) if self.header.at(c) and c not in set(marks)]
+        is_one_hot = len(marks) > 1 and not unmarked
+        return self._headed(free, _LABEL_HEADERS) or (marks if is_one_hot else [])
 
-    def column(self, choice: str | None, flag: str, candidates: list[int]) -> int:
-        columns = range(self.width)
+    @cached_property
+    def label_columns(self) -> list[int]:
+        choice, named = self._entry.label_column, self.named_labels
         if choice is not None:
-            by_name = [c for c in columns if self.header.at(c).casefold() == choice.casefold()]
-            candidates = by_name or [c for c in columns if str(c + 1) == choice]
+            choices = [choice] if isinstance(choice, str) else choice
+            columns = [self._column(each, "--label_column", []) for each in choices]
+            if self._path_column in columns:
+                raise UserError(
+                    f"{self.path}: --path_column and --label_column name the same column."
+                )
+            return list(dict.fromkeys(columns))
+        if named and not _is_named(self.header.at(named[0]), _LABEL_HEADERS):
+            return named
+        filled = self._filled(self._free_columns)
+        headed = [c for c in filled if self.header.at(c)]  # pandas writes an index with no name
+        choices_made = [c for c in headed if self.header.at(c) == "choice"]  # by Label Studio
+        column = self._column(None, "--label_column", named or choices_made or headed or filled)
+        if self.header.at(column) and not named:
+            logger.info(
+                "%s: taking the column %r for the labels.", self.path, self.header.at(column)
+            )
+        return [column]
+
+    @cached_property
+    def split_column(self) -> int | None:
+        """The one that is headed so, or else holds nothing but the names of several splits."""
+        if not self._heeds_splits or self.role not in (None, Role.TRAIN):
+            return None
+        choice = self._entry.label_column or []
+        taken = {
+            c
+            for each in ([choice] if isinstance(choice, str) else choice)
+            for c in self._called(each)
+        }
+        taken |= {self._path_column, *self._headed(range(self.width), _LABEL_HEADERS)}
+        for column in (c for c in self._filled(range(self.width)) if c not in taken):
+            header, sample = self.header.at(column), {row.at(column) for row in spread(self.rows)}
+            if _is_named(header, _SPLIT_HEADERS) or all(map(is_plain, sample - {""})):
+                roles = {role_of(value) for value in {row.at(column) for row in self.rows}} - {None}
+                if len(roles) > 1 or (roles and _is_named(header, _SPLIT_HEADERS)):
+                    return column
+            if _is_named(header, _SPLIT_HEADERS) or _is_named(header, _FLAG_HEADERS):
+                logger.warning(
+                    "%s: the column %r is not followed, and all photos count alike. A column of "
+                    "splits holds train, val and test.",
+                    *(self.path, header),
+                )
+        return None
+
+    def photos(self) -> list[tuple[Photo, Role | None]]:
+        """Each photo once, with the split that the table gives it."""
+        path, columns, group = self.path, self.label_columns, self._group_column
+        listed = list(zip(self.rows, self.files, self._roles, strict=True))
+        tested = [row for row, _, role in listed if role == Role.TEST]
+        if tested and not any(row.at(column) for row in tested for column in columns):
+            if len(tested) == len(listed):
+                raise NoLabels(f"{path} has no labels.")
+            logger.warning("%s: left out %d test photos without labels.", path, len(tested))
+            listed = [each for each in listed if each[2] != Role.TEST]
+        if self._titles:
+            logger.info("%s, %s: taken for a title.", path, lines_of(self._titles))
+        if group is not None and (empty := [row for row, _, _ in listed if not row.at(group)]):
+            logger.warning(
+                "%s, %s: no --group, so each such photo is its own.", path, lines_of(empty)
+            )
+
+        real_paths = [os.path.realpath(file) for _, file, _ in listed]
+        headers = [self.header.at(column) or str(column + 1) for column in columns]
+        cells = [Row(row.line, list(map(row.at, columns))) for row, _, _ in listed]
+        labels = one_label_each(LabelCells(path, headers, cells, real_paths))
+        photos: dict[str, tuple[Photo, Role | None]] = {}
+        repeated = []
+        for (row, file, role), real_path, label in zip(listed, real_paths, labels, strict=True):
+            if real_path not in photos:
+                together = "" if group is None else unicodedata.normalize("NFC", row.at(group))
+                photos[real_path] = Photo(file, label, together), role
+            elif photos[real_path][1] == role:
+                repeated.append(row)
+            else:
+                raise UserError(f"{path}, line {row.line}: {file} is in two splits. Keep one row.")
+        if repeated:
+            logger.warning(
+                "%s, %s: the photo is listed before. It counts once.", path, lines_of(repeated)
+            )
+        return list(photos.values())
+
+    @cached_property
+    def _roles(self) -> list[Role | None]:
+        if (column := self.split_column) is None:
+            return [self.role] * len(self.rows)
+        if unknown := [row for row in self.rows if role_of(row.at(column)) is None]:
+            raise UserError(
+                f"{self.path}, {lines_of(unknown)}: {unknown[0].at(column)!r:.40} is no split. "
+                "Write train, val or test, or remove the row."
+            )
+        return [role_of(row.at(column)) for row in self.rows]
+
+    @cached_property
+    def _path_column(self) -> int:
+        sample = self.rows[:_SAMPLE_ROWS]
+        named = [c for c in range(self.width) if any(is_image(row.at(c)) for row in sample)]
+        beside = [c for c in named if any(self._exists(row.at(c)) for row in sample)]
+        # Any column of small numbers fits photos that are numbered.
+        counts = {c: n for c, n in self._found.items() if self.header.at(c)} or self._found
+        found = [c for c, count in counts.items() if count >= 0.9 * max(counts.values())]
+        columns = found or beside or named
+        headed = self._headed(columns, _PATH_HEADERS) or self._headed(found, _ID_HEADERS)
+        return self._column(self._entry.path_column, "--path_column", headed or columns)
+
+    @cached_property
+    def _group_column(self) -> int | None:
+        choice = self._entry.group_column
+        return None if choice is None else self._column(choice, "--group", [])
+
+    @cached_property
+    def _free_columns(self) -> list[int]:
+        taken = self._path_column, self._group_column, self.split_column
+        return [column for column in range(self.width) if column not in taken]
+
+    def _filled(self, columns: Sequence[int]) -> list[int]:
+        filled = {column for row in self.rows for column, cell in enumerate(row.cells) if cell}
+        return [column for column in columns if column in filled]
+
+    def _holds_marks(self, column: int) -> bool:
+        values = {row.at(column) for row in self.rows}
+        return values != {""} and all(as_mark(value) is not None for value in values)
+
+    def _called(self, choice: str) -> list[int]:
+        columns = range(self.width)
+        by_name = [c for c in columns if self.header.at(c).casefold() == choice.casefold()]
+        return by_name or [c for c in columns if str(c + 1) == choice]
+
+    def _column(self, choice: str | None, flag: str, candidates: list[int]) -> int:
+        if choice is not None:
+            candidates = self._called(choice)
         if len(candidates) == 1:
             return candidates[0]
         what = flag.removeprefix("--").replace("_", " ")
         problem = f"cannot tell the {what}" if choice is None else f"{choice!r} is not one column"
         example = self.header if self.header.cells else self.rows[0]
-        listed = first_few((f"{c + 1} {example.at(c)!r:.40}" for c in columns), 20)
-        raise UserError(
+        listed = first_few((f"{c + 1} {example.at(c)!r:.40}" for c in range(self.width)), 20)
+        raise (NoLabels if flag == "--label_column" else UserError)(
             f"{self.path}: {problem}. The columns are: {listed}. Choose one with {flag}, by its "
             "header or number."
         )
 
-    def _headed(self, columns: list[int], names: re.Pattern[str]) -> list[int]:
+    def _headed(self, columns: Sequence[int], names: re.Pattern[str]) -> list[int]:
         return [column for column in columns if _is_named(self.header.at(column), names)]
 
-    def _exists(self, cell: str) -> bool:
-        return is_image(cell) and os.path.isfile(self.file(cell))
+    def _parsed(self) -> tuple[list[Row], str]:
+        if self.path.suffix.lower() in WORKBOOK_SUFFIXES:
+            raise UserError(f"{self.path} is no text table. Save it as CSV, and give that file.")
+        text = read_text(self.path)
+        if self.path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
+            return parse_json_lines(self.path, text), "\0"
+        delimiter = max(_DELIMITERS, key=lambda delimiter: self._fit(text, delimiter))
+        return list(parse_csv(self.path, text, delimiter)), delimiter
 
-    @staticmethod
-    def _lists_photo(row: _Row) -> bool:
-        return _has_image(row) and len(row.cells) > 1
-
-    def _fit(self, text: str, delimiter: str) -> tuple[int, int, int]:
+    def _fit(self, text: str, delimiter: str) -> tuple[int, ...]:
         """Labels, paths and titles may hold the other delimiters, so the files decide."""
         try:
-            rows = list(itertools.islice(self._parse(text, delimiter), _SAMPLE_ROWS))
+            rows = list(itertools.islice(parse_csv(self.path, text, delimiter), _SAMPLE_ROWS))
+        except TooWide:
+            raise
         except UserError:
-            return 0, 0, 0
-        listing = [row for row in rows if self._lists_photo(row)]
+            return 0, 0, 0, 0
+        listing = [row for row in rows if _has_image(row) and len(row.cells) > 1]
         existing = sum(any(map(self._exists, row.cells)) for row in listing)
-        return existing, sum(map(_is_header, rows)), len(listing)
+        headers = sum(_is_titled(row) and not _has_image(row) for row in rows)
+        widths = Counter(len(row.cells) for row in rows if len(row.cells) > 1)
+        return existing, headers, len(listing), max(widths.values(), default=0)
 
-    def _parse(self, text: str, delimiter: str) -> Iterator[_Row]:
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-        line = 1
-        try:
-            for record in reader:
-                cells = [_cleaned(cell) for cell in record]
-                while cells and not cells[-1]:
-                    cells.pop()
-                if cells:
-                    yield _Row(line, cells)
-                line = reader.line_num + 1
-        except csv.Error as error:
-            raise UserError(f"{self.path}, line {line}: {error}. Check its quotes.") from error
+    def _exists(self, cell: str) -> bool:
+        return is_image(cell) and os.path.isfile(self._locator.beside(cell))
+
+    def _found_columns(self, rows: list[Row]) -> dict[int, int]:
+        """Where paths do not simply lead to files: the columns that name some, and how many."""
+        cells = (cell for row in rows[:_SAMPLE_ROWS] if len(row.cells) > 1 for cell in row.cells)
+        if not self._locator.is_chosen and any(map(self._exists, cells)):
+            return {}
+        sample = [row for row in spread(rows) if len(row.cells) > 1]
+        values = {each for row in sample for each in enumerate(row.cells)}
+        known = [(column, cell) for column, cell in sorted(values) if self._locator.knows(cell)]
+        counts = Counter(c for c, cell in known if is_image(cell)) or Counter(c for c, _ in known)
+        least = max(max(counts.values(), default=0) / 2, len(sample) / 20)
+        return {column: count for column, count in counts.items() if count > least}
+
+    def _names_photo(self, row: Row) -> bool:
+        return _has_image(row) or any(self._locator.knows(row.at(c)) for c in self._id_columns)
+
+    def _take(self, rows: list[Row]) -> None:
+        """Tell the titles, the header and the photos apart."""
+        listing = (n for n, row in enumerate(rows) if len(row.cells) > 1 and self._names_photo(row))
+        first = next(listing, len(rows))
+        above, below = rows[:first], rows[first:]
+        headers = [row for row in above if _is_titled(row) and not self._names_photo(row)]
+        if not below and not (headers and _has_image(rows[-1])):
+            raise NoPhotos(
+                f"{self.path} has no row with both an image file and a label, such as: "
+                f"cat/1.jpg,cat. If it lists ids, no photos were found for them. {ADVICE}"
+            )
+        photos = below if self._id_columns else list(filter(_has_image, below))
+        values = {each for row in photos for each in enumerate(row.cells) if each[1]}
+
+        def is_data(row: Row) -> bool:
+            """One that shares a value with the photos' rows has a mistyped file."""
+            return self._names_photo(row) or not values.isdisjoint(enumerate(row.cells))
+
+        if not headers and above and len(above[-1].cells) >= len(below[0].cells):
+            headers = [row for row in above[-1:] if not is_data(row)]
+        self.header = headers[-1] if headers else Row(0, [])
+        start = self.header.line if headers else next(filter(is_data, rows)).line - 1
+        self._titles = [row for row in above if row.line <= start and row != self.header]
+        # Files that were joined repeat their header.
+        self.rows = [row for row in rows if row.line > start and row.cells != self.header.cells]
 
     def _refuse_torn_rows(self, delimiter: str) -> None:
         for row in self.rows:
@@ -227,18 +323,12 @@ class _Table:
                     f"{len(self.header.cells)}. Put quotes around a cell that holds {delimiter!r}."
                 )
             later_lines = [line for cell in row.cells for line in cell.split("\n")[1:]]
-            if any(self._lists_photo(_Row(0, line.split(delimiter))) for line in later_lines):
+            swallowed = (Row(0, line.split(delimiter)) for line in later_lines)
+            if any(len(other.cells) > 1 and self._names_photo(other) for other in swallowed):
                 raise UserError(f"{self.path}, line {row.line}: a quote is not closed.")
 
 
-def _cleaned(cell: str) -> str:
-    cell = cell.strip().strip("\ufeff\u200b").strip()
-    if cell[:1] == cell[-1:] == '"' and is_image(cell[1:-1]):  # Windows' "Copy as path"
-        return cell[1:-1]
-    return cell[1:] if re.match(f"'{_FORMULA}", cell) else cell
-
-
-def _has_image(row: _Row) -> bool:
+def _has_image(row: Row) -> bool:
     return any(map(is_image, row.cells))
 
 
@@ -246,21 +336,9 @@ def _is_named(cell: str, names: re.Pattern[str]) -> bool:
     return bool(names.fullmatch(re.sub(r"[\W_]", "", cell.casefold())))
 
 
-def _is_header(row: _Row) -> bool:
+def _is_titled(row: Row) -> bool:
+    """Whether a cell is a usual header."""
     kinds = (_PATH_HEADERS, _LABEL_HEADERS)
-    named = any(_is_named(cell, names) for cell in row.cells for names in kinds)
-    return named and len(row.cells) > 1 and not _has_image(row)
-
-
-def _may_be_header(row: _Row, below: list[_Row]) -> bool:
-    return len(row.cells) >= len(below[0].cells) and not (_has_image(row) or _is_like(row, below))
-
-
-def _is_like(row: _Row, others: list[_Row]) -> bool:
-    """Whether it shares a value with them, as a row of data does whose file is mistyped."""
-    cells = [(n, cell) for n, cell in enumerate(row.cells) if cell]
-    return any(other.at(n) == cell for other in others if _has_image(other) for n, cell in cells)
-
-
-def _lines(numbers: list[int]) -> str:
-    return f"line{'s' * (len(numbers) > 1)} {first_few(numbers)}"
+    return len(row.cells) > 1 and any(
+        _is_named(cell, names) for cell in row.cells for names in kinds
+    )

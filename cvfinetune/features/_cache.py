@@ -15,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
+from cvfinetune.data import Snapshot
 from cvfinetune.errors import UserError
 from cvfinetune.options import AMOUNT
 
@@ -143,15 +144,15 @@ def content_digest(path: str | os.PathLike[str]) -> str:
     """Of the file's bytes, which a process reads again only if they may have changed."""
     try:
         status = os.stat(path)
-        return _digest(os.fspath(path), status.st_ino, status.st_mtime_ns, status.st_ctime_ns)
     except OSError as error:
         raise UserError(f"Cannot read the image {path}: {error.strerror}.") from error
+    version = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return _digest(os.fspath(path), *version)
 
 
 @functools.lru_cache(maxsize=2**20)
 def _digest(path: str, *version: int) -> str:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return Snapshot(path).digest
 
 
 def _checksum(content: bytes) -> bytes:

@@ -16,7 +16,7 @@ from tqdm import tqdm
 from cvfinetune import kernels
 from cvfinetune._seeding import Stream, globals_restored, seed_globals
 from cvfinetune._storage import state_of
-from cvfinetune.data import Augmentation, decoding_threads, normalized_on, read_image
+from cvfinetune.data import Augmentation, Snapshot, decoding_threads, normalized_on, read_image
 from cvfinetune.features._cache import FeatureCache, content_digest
 from cvfinetune.kernels import arithmetic
 from cvfinetune.models import Model, infer, infer_on_device
@@ -32,6 +32,12 @@ class View(NamedTuple):
 
     path: str | Path
     number: int = 0
+
+
+class _Picture(NamedTuple):
+    view: View
+    digest: str  # of the very bytes that were decoded, since the file may be replaced at any time
+    pixels: Any
 
 
 class Features:
@@ -66,10 +72,10 @@ class Features:
 
     def __getitem__(self, view: View) -> np.ndarray:
         """Maps and tokens are float16 where that holds them, and vectors float32."""
-        stored = self.cache.read(self._key(self.stage, view))
+        stored = self.cache.read(self._key(self.stage, view, content_digest(view.path)))
         if stored is None:
-            (images,) = self._framed_batches([[view]])
-            (stored,) = self._stored([view], images)
+            (pictures,) = self._framed_batches([[view]])
+            (stored,) = self._stored(pictures)
         return stored
 
     def missing(self, views: Iterable[View]) -> list[View]:
@@ -88,8 +94,8 @@ class Features:
 
     def compute(self, views: Sequence[View]) -> dict[str, np.ndarray]:
         """One batch's outputs by stage, without the cache."""
-        (images,) = self._framed_batches([views])
-        return {stage: _HOST.send(x).copy("K") for stage, x in self._outputs(images).items()}
+        (pictures,) = self._framed_batches([views])
+        return {stage: _HOST.send(x).copy("K") for stage, x in self._outputs(pictures).items()}
 
     def _compute_all(self, views: list[View], take: Callable[[View, np.ndarray], None]) -> None:
         hidden = None if self._progress and views else True  # None: unless it is a terminal
@@ -100,21 +106,21 @@ class Features:
             tqdm(None, "features", len(views), leave=False, unit="photo", disable=hidden) as bar,
             contextlib.closing(self._framed_batches(batches)) as framed,
         ):
-            for batch, images in zip(batches, framed, strict=True):
-                for view, output in zip(batch, self._stored(batch, images), strict=True):
+            for batch, pictures in zip(batches, framed, strict=True):
+                for view, output in zip(batch, self._stored(pictures), strict=True):
                     take(view, output)
                 bar.update(len(batch))
 
-    def _stored(self, views: Sequence[View], images: list[np.ndarray]) -> list[np.ndarray]:
-        outputs = {stage: _compact(x) for stage, x in self._outputs(images).items()}
+    def _stored(self, pictures: list[_Picture]) -> list[np.ndarray]:
+        outputs = {stage: _compact(x) for stage, x in self._outputs(pictures).items()}
         for stage, arrays in outputs.items():
-            for view, array in zip(views, arrays, strict=True):
-                self.cache.write(self._key(stage, view), array)
+            for (view, digest, _), array in zip(pictures, arrays, strict=True):
+                self.cache.write(self._key(stage, view, digest), array)
         return outputs[self.stage]
 
-    def _outputs(self, images: list[np.ndarray]) -> dict[str, Any]:
+    def _outputs(self, pictures: list[_Picture]) -> dict[str, Any]:
         """By stage, on the model's device."""
-        model, how = self.model, arithmetic()
+        model, how, images = self.model, arithmetic(), [picture.pixels for picture in pictures]
         # Kernels round by the batch's shape, and the bits must not depend on what was missing.
         filled = images + images[-1:] * (self.batch_size - len(images))
         x, outputs, start = normalized_on(model.device, filled, model.preprocessing), {}, None
@@ -123,41 +129,47 @@ class Features:
             outputs[stage], start = x[: len(images)], model.stage_after(stage)
         if how.precision == "mixed" and not model.xp.isfinite(x).all():  # float16 overflowed
             with kernels.using_precision("fp32", model.xp, deterministic=how.deterministic):
-                return self._outputs(images)
+                return self._outputs(pictures)
         return outputs
 
     def _framed_batches(
         self, batches: Sequence[Sequence[View]]
-    ) -> Generator[list[np.ndarray], None, None]:
+    ) -> Generator[list[_Picture], None, None]:
         """Images in bytes. While a GPU computes one batch, the cores decode the next ones."""
         ahead = 0 if self.model.xp is np else _BATCHES_AHEAD
         with decoding_threads() as threads:
             started = (threads.map(self._read, views) for views in batches)
             queue = collections.deque(itertools.islice(started, ahead))
-            for views in batches:
+            for _ in batches:
                 queue.extend(itertools.islice(started, 1))
-                yield list(map(self._augmented, views, queue.popleft()))
+                yield list(map(self._augmented, queue.popleft()))
 
-    def _read(self, view: View) -> Any:
-        prepare = self.model.preprocessing
+    def _read(self, view: View) -> _Picture:
+        prepare, file = self.model.preprocessing, Snapshot(view.path)
         if self._augment and view.number:
-            return read_image(view.path, self._augment.min_side(prepare))
-        return np.asarray(prepare.frame(read_image(view.path, prepare.min_side)))
+            image = read_image(file, self._augment.min_side(prepare), prepare.value_range)
+            return _Picture(view, file.digest, image)
+        image = read_image(file, prepare.min_side, prepare.value_range)
+        return _Picture(view, file.digest, np.asarray(prepare.frame(image)))
 
-    def _augmented(self, view: View, image: Any) -> np.ndarray:
+    def _augmented(self, picture: _Picture) -> _Picture:
         """Not in a thread, since it draws from the global generator."""
+        view, digest, image = picture
         if not (self._augment and view.number):
-            return image
+            return picture
         with globals_restored():
-            seed_globals(int(content_digest(view.path)[:15], 16), Stream.VIEW, view.number)
-            return np.asarray(self._augment(image, self.model.preprocessing))
+            seed_globals(int(digest[:15], 16), Stream.VIEW, view.number)
+            return _Picture(
+                view, digest, np.asarray(self._augment(image, self.model.preprocessing))
+            )
 
     def _is_stored(self, view: View) -> bool:
-        return all(self.cache.has(self._key(stage, view)) for stage in self._keys)
+        digest = content_digest(view.path)
+        return all(self.cache.has(self._key(stage, view, digest)) for stage in self._keys)
 
-    def _key(self, stage: str, view: View) -> str:
+    def _key(self, stage: str, view: View, digest: str) -> str:
         drawn = f"{view.number} {self._augment!r}" if view.number and self._augment else ""
-        return f"{self._keys[stage]} {content_digest(view.path)} {drawn}"
+        return f"{self._keys[stage]} {digest} {drawn}"
 
 
 def entry_bytes(model: Model, stage: str) -> int:
@@ -172,6 +184,8 @@ def _stage_keys(model: Model, wanted: set[str]) -> dict[str, str]:
     for name in wanted:
         model.stage_index(name)
     described = {k: v for k, v in model.description().items() if k != "class_names"}
+    if model.preprocessing.value_range is None:  # so that entries from before it existed serve
+        described["preprocessing"].pop("value_range", None)
     meaning = json.dumps([_VERSION, described, arithmetic().precision], sort_keys=True)
     digest, state, keys = hashlib.sha256(meaning.encode()), state_of(model), {}
     for stage in model.stages():

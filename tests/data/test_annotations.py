@@ -91,7 +91,7 @@ def test_an_accent_is_found_as_macos_stores_it(tmp_path):
         (CUB, "classes.txt", "3 x\n", "labels.txt, line 4: label 10 is not in classes.txt"),
         (CUB, "classes.txt", "id name\n3 x\n10 y\n", "classes.txt, line 1"),
         ({}, "images.txt", IMAGES, "neither labels.txt nor image_class_labels.txt"),
-        ({}, "notes.txt", "", "neither images.txt nor a folder 'train'"),
+        ({}, "notes.txt", "", "has no photos. Give class folders"),
     ],
 )
 def test_broken_files_are_refused_with_file_and_line(tmp_path, layout, name, text, message):
@@ -188,10 +188,21 @@ def test_numbered_folders_are_sorted_as_text_and_splits_can_be_renamed(tmp_path)
     [
         (["val/b/1.jpg"], "only in the validation split: 'b'"),
         (["val/a/notes.txt"], "1 training and 0 validation"),
-        (["valid/a/1.jpg"], "val_images.*Did you mean 'valid'"),
         (["val/a/1.jpg", "val/2.jpg"], "in no class folder: val/2.jpg"),
     ],
 )
 def test_broken_class_folders(tmp_path, others, message):
     with pytest.raises(UserError, match=message):
         read_annotations(touch(tmp_path, "train/a/1.jpg", *others))
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["train/a/1.jpg", "valid/a/1.jpg"], "val_images.*Did you mean 'valid'"),
+        (["a/1.jpg"], "neither images.txt nor a folder 'train'"),
+    ],
+)
+def test_an_entry_states_its_splits(tmp_path, names, message):
+    with pytest.raises(UserError, match=message):
+        read_annotations(DatasetEntry(touch(tmp_path, *names)))

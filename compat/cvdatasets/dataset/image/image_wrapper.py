@@ -24,15 +24,16 @@ class ImageWrapper:
         uuid: int | None = None,  # in 0.12, too, this is the index in the dataset
         part_rescale_size: int | None = None,
         center_cropped: bool = True,
+        value_range: tuple[float, float] | None = None,
     ) -> None:
-        self._im_path = im_path
+        self._im_path, self._value_range = im_path, value_range
         self.label, self.mode, self.uuid = label, mode, uuid
         self._part_rows = () if parts is None else parts
         self._part_frame = part_rescale_size, center_cropped
 
     @cached_property
     def im(self) -> Image.Image:
-        image = read_image(self._im_path)
+        image = read_image(self._im_path, value_range=self._value_range)
         return image if image.mode == self.mode else image.convert(self.mode)
 
     @cached_property

@@ -15,6 +15,8 @@ from cvfinetune.errors import UserError, first_few
 class AnnotationsReadMixin(BaseMixin):
     """Its examples are `ImageWrapper`s, with labels counted from 0."""
 
+    value_range: tuple[float, float] | None = None  # the finetuner sets the model's
+
     def __init__(
         self,
         *,
@@ -51,9 +53,8 @@ class AnnotationsReadMixin(BaseMixin):
 
     def image_wrapped(self, i: int) -> ImageWrapper:
         path, label, parts = (self._get(method, i) for method in ("image", "label", "parts"))
-        return ImageWrapper(
-            path, int(label), parts, self.mode, i, self.part_rescale_size, self.center_cropped
-        )
+        frame = self.part_rescale_size, self.center_cropped
+        return ImageWrapper(path, int(label), parts, self.mode, i, *frame, self.value_range)
 
     @property
     def n_parts(self) -> int:
