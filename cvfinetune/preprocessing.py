@@ -15,6 +15,7 @@ __all__ = ["Preprocessing"]
 
 ValueRange = tuple[float, float]
 
+_LARGEST_SIDE = 8192
 _CHOICES = {
     "framing": ("crop", "pad", "squash"),
     "interpolation": ("nearest", "box", "bilinear", "hamming", "bicubic", "lanczos"),
@@ -70,9 +71,10 @@ class Preprocessing:
         for name, choices in _CHOICES.items():
             if (value := getattr(self, name)) not in choices:
                 raise UserError(f"Unknown {name} {value!r}. {nearest(value, choices)}")
-        self._require("size", isinstance(self.size, Integral) and self.size > 0, "1 or more")
-        fraction_fits = _is_number(self.crop_fraction, above=0) and self.crop_fraction <= 1
-        self._require("crop_fraction", fraction_fits, "above 0 and at most 1")
+        size_fits = isinstance(self.size, Integral) and 1 <= self.size <= _LARGEST_SIDE
+        self._require("size", size_fits, f"from 1 to {_LARGEST_SIDE}")
+        fraction_fits = _is_number(self.crop_fraction, above=0) and 0.1 <= self.crop_fraction <= 1
+        self._require("crop_fraction", fraction_fits, "from 0.1 to 1")
         self._require("white", _is_number(self.white, above=0), "above 0")
         self._require("mean", _is_triple(self.mean, above=-math.inf), "three numbers")
         self._require("std", _is_triple(self.std, above=0), "three numbers above 0")

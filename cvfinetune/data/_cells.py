@@ -1,20 +1,20 @@
-"""Rows of cells: from CSV as spreadsheets save it or JSON, and into CSV that stays text."""
+"""Rows of cells: from CSV as spreadsheets save it, or from JSON lines."""
 
 import contextlib
 import csv
 import io
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from cvfinetune._storage import FORMULA, csv_rows
 from cvfinetune.data._annotations import Photo
 from cvfinetune.data._folders import is_image
 from cvfinetune.errors import UserError, first_few
 
 MAX_COLUMNS = 10_000
-_FORMULA = r"'*\s*[=+\-@]"
 
 
 class Row(NamedTuple):
@@ -84,26 +84,7 @@ def _cleaned(cell: str) -> str:
     cell = cell.strip().strip("\ufeff\u200b").strip()
     if cell[:1] == cell[-1:] == '"' and is_image(cell[1:-1]):  # Windows' "Copy as path"
         return cell[1:-1]
-    return cell[1:] if re.match(f"'{_FORMULA}", cell) else cell
-
-
-def as_text_cell(text: str) -> str:
-    """The text, behind an apostrophe if a spreadsheet would run it as a formula."""
-    return f"'{text}" if re.match(_FORMULA, text) else text
-
-
-@contextlib.contextmanager
-def csv_rows(path: Path, *header: str) -> Iterator[Callable[..., None]]:
-    """Yields a function that writes its arguments as a row. Text never becomes a formula."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        file = path.open("w", encoding="utf-8", errors="backslashreplace", newline="")
-    except OSError as error:
-        raise UserError(f"Cannot write {path}: {error.strerror}.") from error
-    with file:
-        writer = csv.writer(file)
-        writer.writerow(header)
-        yield lambda *cells: writer.writerow(map(_cell, cells))
+    return cell[1:] if re.match(f"'{FORMULA}", cell) else cell
 
 
 def write_photos(path: Path, photos: list[Photo]) -> None:
@@ -111,9 +92,3 @@ def write_photos(path: Path, photos: list[Photo]) -> None:
     with csv_rows(path, "path", "label") as write:
         for photo in photos:
             write(str(photo.path.absolute()), photo.label)
-
-
-def _cell(value: object) -> object:
-    if isinstance(value, float):
-        return f"{value:.8f}"
-    return as_text_cell(value) if isinstance(value, str) else value

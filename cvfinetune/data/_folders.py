@@ -133,12 +133,10 @@ class Folder:
         try:
             if self._outputs:
                 return not (self.images or (is_plain(self.name) and self.filled))
-            with os.scandir(self.path) as entries:  # stops at a class folder's first photo
-                may_hold_runs = all(entry.is_dir() or entry.name[0] == "." for entry in entries)
-            if not (may_hold_runs and self._listed):
-                return False
-            return all(self.child(name)._outputs for name in self._listed) and not self._entries
-        except (OSError, UserError):
+            inner = [name for name, is_folder in self._listed.items() if is_folder]
+            holds_runs = bool(inner) and all(self.child(name)._outputs for name in inner)
+            return holds_runs and not (self.folders or self.images)
+        except UserError:
             return False  # it is reported if its photos are asked for
 
 

@@ -2,22 +2,22 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Iterator, Sequence
 from hashlib import sha256
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from cvfinetune._storage import SPLIT_COLUMNS
-from cvfinetune.data import Photo, csv_rows
+from cvfinetune._storage import SPLIT_COLUMNS, csv_rows
+from cvfinetune.data import Photo
 from cvfinetune.errors import UserError, first_few
 from cvfinetune.features._cache import content_digest
+from cvfinetune.features._groups import SAME_SCENE, Groups
 from cvfinetune.features._likeness import similar_pairs
 
 logger = logging.getLogger(__name__)
 
-_SAME_SCENE = 0.98  # a cosine
 _USUAL_FRACTION, _MOST_HELD_OUT = 0.15, 2000
 
 
@@ -40,22 +40,9 @@ def usual_fraction(n_photos: int) -> float:
 
 def hold_out(photos: Sequence[Photo], features: np.ndarray, fraction: float, seed: int) -> Holdout:
     """Hold out about that share of each class, in whole groups, and never all of a class."""
-    labels, paths = [photo.label for photo in photos], [photo.path for photo in photos]
-    digests = list(map(content_digest, paths))
-    links = similar_pairs(paths, features)
-    for surely_one in (_SAME_SCENE, np.inf):
-        groups = _Groups(photos)
-        # A class whose photos all look alike is more likely an easy class than one burst.
-        parted = {
-            labels[a]
-            for similarity, a, b in links
-            if not groups.join(a, b, unless_whole_class=similarity < surely_one)
-        }
-        # By content, so that a few photos more or less change little of the split.
-        order = sorted(
-            groups.members, key=lambda n: sha256(f"{seed} {digests[n]}".encode()).digest()
-        )
-        held = _choose(groups, order, fraction)
+    labels = [photo.label for photo in photos]
+    for groups, order in _groupings(photos, features, fraction, seed):
+        held, parted = _choose(groups, order, fraction), groups.parted
         if len({labels[n] for n in range(len(labels)) if groups.of(n) in held}) > 1:
             break
     if not held:
@@ -70,9 +57,32 @@ def hold_out(photos: Sequence[Photo], features: np.ndarray, fraction: float, see
     return holdout
 
 
-def check_divisible(photos: Sequence[Photo]) -> "_Groups":
+def deal_folds(photos: Sequence[Photo], features: np.ndarray, k: int, seed: int) -> list[int]:
+    """Each photo's fold, from 0. Groups stay whole, and each class is spread evenly."""
+    for groups, order in _groupings(photos, features, 1 / k, seed):
+        counts, sizes, folds = [Counter[str]() for _ in range(k)], [0] * k, {}
+        for group in sorted(order, key=groups.sizes.__getitem__, reverse=True):
+            members = groups.members[group]
+            crowding = [sum(n * c[x] / groups.totals[x] for x, n in members.items()) for c in counts]
+            _, _, fold = min(zip(crowding, sizes, range(k), strict=True))
+            folds[group] = fold
+            counts[fold].update(members)
+            sizes[fold] += groups.sizes[group]
+        if all(sizes):
+            break
+    else:
+        raise UserError(
+            f"There are only {len(order):,} photos or groups of photos that belong together, which "
+            f"cannot fill {k} folds. Give a smaller --folds."
+        )
+    if lone := sorted(x for c in counts for x, n in c.items() if n == groups.totals[x]):
+        logger.warning("Wholly in one fold, and so unknown when it validates: %s.", first_few(lone))
+    return [folds[groups.of(n)] for n in range(len(photos))]
+
+
+def check_divisible(photos: Sequence[Photo]) -> Groups:
     """Needs no features, so a run can ask before it spends time or replaces anything."""
-    groups = _Groups(photos)
+    groups = Groups(photos)
     if not _choose(groups, list(groups.members), 0):
         raise UserError(
             "No photo can be held out for validation. A class needs at least two photos that are "
@@ -81,43 +91,21 @@ def check_divisible(photos: Sequence[Photo]) -> "_Groups":
     return groups
 
 
-class _Groups:
-    """Disjoint sets of photos. `members` has each set's count of photos by class."""
-
-    def __init__(self, photos: Sequence[Photo]) -> None:
-        labels = [photo.label for photo in photos]
-        self.totals = Counter(labels)
-        self.members = {n: Counter([label]) for n, label in enumerate(labels)}
-        self._parents = list(range(len(labels)))
-        self._join_equal([content_digest(photo.path) for photo in photos])
-        self._join_equal([photo.group for photo in photos])
-
-    def of(self, n: int) -> int:
-        while self._parents[n] != n:
-            self._parents[n] = self._parents[self._parents[n]]
-            n = self._parents[n]
-        return n
-
-    def join(self, a: int, b: int, unless_whole_class: bool = False) -> bool:
-        first, second = sorted((self.of(a), self.of(b)))
-        if first == second:
-            return True
-        ours, theirs = self.members[first], self.members[second]
-        shared = ours.keys() & theirs.keys()
-        if unless_whole_class and any(ours[c] + theirs[c] > 0.9 * self.totals[c] for c in shared):
-            return False
-        ours.update(self.members.pop(second))
-        self._parents[second] = first
-        return True
-
-    def _join_equal(self, values: Sequence[Hashable]) -> None:
-        firsts: dict[Hashable, int] = {}
-        for n, value in enumerate(values):
-            if value:
-                self.join(firsts.setdefault(value, n), n)
+def _groupings(
+    photos: Sequence[Photo], features: np.ndarray, fraction: float, seed: int
+) -> Iterator[tuple[Groups, list[int]]]:
+    """The groups and their order, and then looser ones, for if those cannot be divided."""
+    paths = [photo.path for photo in photos]
+    # By content, so that a few photos more or less change little of the split.
+    draws = [sha256(f"{seed} {content_digest(path)}".encode()).digest() for path in paths]
+    links = similar_pairs(paths, features)
+    for surely_one in (SAME_SCENE, np.inf):
+        groups = Groups(photos)
+        groups.join_alike(links, fraction, surely_one)
+        yield groups, sorted(groups.members, key=draws.__getitem__)
 
 
-def _choose(groups: _Groups, order: list[int], fraction: float) -> set[int]:
+def _choose(groups: Groups, order: list[int], fraction: float) -> set[int]:
     """In this order, every group that brings the classes closer to their share."""
     totals, taken, held = groups.totals, Counter[str](), set[int]()
 

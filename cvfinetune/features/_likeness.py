@@ -2,56 +2,71 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from cvfinetune.data import decoding_threads, read_image
+from cvfinetune.data import Snapshot, decoding_threads, read_stretched
 from cvfinetune.features._cache import FeatureCache, content_digest
+from cvfinetune.features._neighbours import close_rows
 
-_ALIKE_FEATURES, _ALIKE_SKETCHES = 0.8, 0.9
-_SKETCH_SIDE, _NEIGHBOURS = 10, 8
-_SIMILARITIES_AT_ONCE = 2**21
-
-Pair = tuple[float, int, int]  # a cosine, and the places of two photos
-
-
-def similar_pairs(paths: Sequence[Path], features: np.ndarray) -> list[Pair]:
-    """The most similar first. Sketches find what features miss on photos unlike their training."""
-    pairs = list(_close_rows(features - features.mean(0), _ALIKE_FEATURES))
-    return sorted([*pairs, *_close_rows(_sketches(paths), _ALIKE_SKETCHES)], reverse=True)
+# The least cosine, and the trees that it takes to find nearly all pairs that reach it.
+_ALIKE_FEATURES, _ALIKE_SKETCHES = (0.8, 32), (0.9, 16)
+_SKETCH_SIDE = 10
 
 
-def _close_rows(rows: np.ndarray, least: float) -> Iterator[Pair]:
-    """Each row with its closest earlier ones, which connects a burst of any length."""
-    rows /= np.maximum(np.sqrt(np.einsum("ij,ij->i", rows, rows)), 1e-12)[:, None]
-    step = max(_SIMILARITIES_AT_ONCE // len(rows), 1)
-    for start in range(0, len(rows), step):
-        for a, cosines in enumerate(rows[start : start + step] @ rows[: start + step].T, start):
-            close = np.flatnonzero(cosines[:a] >= least)
-            for b in close[np.argsort(cosines[close])[-_NEIGHBOURS:]]:
-                yield float(cosines[b]), a, int(b)
+class Link(NamedTuple):
+    """Two photos that look alike, by their places."""
+
+    distance: float  # from 0 for equals to 1 for those that barely count
+    cosine: float
+    a: int
+    b: int
+
+
+def similar_pairs(paths: Sequence[Path], features: np.ndarray) -> list[Link]:
+    """The closest first. Sketches find what features miss on photos unlike their training."""
+    return links_between(features, _sketches(paths))
+
+
+def links_between(features: np.ndarray, sketches: np.ndarray) -> list[Link]:
+    """Each pair once, by the measure in which it is closer."""
+    found = []
+    measures = (features - features.mean(0), _ALIKE_FEATURES), (sketches, _ALIKE_SKETCHES)
+    for rows, (least, n_trees) in measures:
+        cosines, a, b = close_rows(rows, least, n_trees)
+        found.append(((1 - cosines) / (1 - least), cosines, a, b))
+    distances, cosines, a, b = map(np.concatenate, zip(*found, strict=True))
+    order = np.lexsort((b, a, distances))
+    order = order[np.sort(np.unique((a * len(features) + b)[order], return_index=True)[1])]
+    return list(map(Link, *(column[order].tolist() for column in (distances, cosines, a, b))))
 
 
 def _sketches(paths: Sequence[Path]) -> np.ndarray:
     """The edges in a tiny copy of each photo."""
     cache = FeatureCache()
-    keys = [f"sketch {_SKETCH_SIDE} {content_digest(path)}" for path in paths]
+    keys = (_key(content_digest(path)) for path in paths)
     copies = [cache.read(key) if cache.has(key) else None for key in keys]
     missing = [n for n, copy in enumerate(copies) if copy is None]
-    for n, copy in zip(missing, tiny_copies([paths[n] for n in missing]), strict=True):
+    for n, (digest, copy) in zip(missing, tiny_copies([paths[n] for n in missing]), strict=True):
         copies[n] = copy
-        cache.write(keys[n], copy)
+        cache.write(_key(digest), copy)
     pixels = np.array(copies, np.int16)
     edges = [np.diff(pixels, axis=axis).reshape(len(paths), -1) for axis in (1, 2)]
     return np.hstack(edges, dtype=np.float32)
 
 
-def tiny_copies(paths: Sequence[Path]) -> Iterator[np.ndarray]:
+def _key(digest: str) -> str:
+    return f"stretched sketch {_SKETCH_SIDE} {digest}"
+
+
+def tiny_copies(paths: Sequence[Path]) -> Iterator[tuple[str, np.ndarray]]:
+    """Each with the digest of the bytes that it was made from."""
     with decoding_threads() as threads:
         yield from threads.map(_tiny, paths)
 
 
-def _tiny(path: Path) -> np.ndarray:
-    image = read_image(path, min_side=4 * _SKETCH_SIDE)
-    return np.asarray(image.resize((_SKETCH_SIDE, _SKETCH_SIDE), Image.Resampling.BILINEAR))
+def _tiny(path: Path) -> tuple[str, np.ndarray]:
+    image = read_stretched(file := Snapshot(path), min_side=4 * _SKETCH_SIDE)
+    return file.digest, np.asarray(image.resize((_SKETCH_SIDE,) * 2, Image.Resampling.BILINEAR))

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from cvfinetune._storage import as_text_cell
 from cvfinetune.data import Role, find_images, read_photos
-from cvfinetune.data._cells import as_text_cell
 from cvfinetune.errors import UserError
 
 ROWS = [("img/a.jpg", "Crane, Sandhill"), ("img/b c.JPG", "piñón; verde"), ("img/é.png", "cat")]
