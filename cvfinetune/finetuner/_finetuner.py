@@ -43,9 +43,10 @@ from cvfinetune.finetuner._start import (
     resume_command,
 )
 from cvfinetune.finetuner._starting_model import find_weights, set_up, side
-from cvfinetune.models import Classifier, CrossEntropy, Model, ModelFactory, Weights, hinge
+from cvfinetune.models import Classifier, Model, ModelFactory, Weights
 from cvfinetune.optimizers import LossScale, Mixing, Update
 from cvfinetune.options import JITTERS, Options, own_flags, stored_form
+from cvfinetune.tasks import CrossEntropy, hinge
 from cvfinetune.training import Evaluator, Trainer
 
 _logger = logging.getLogger(__name__)

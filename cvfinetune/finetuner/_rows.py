@@ -10,7 +10,8 @@ import numpy as np
 from cvfinetune._seeding import globals_restored
 from cvfinetune.data import Annotations, ImageDataset
 from cvfinetune.errors import UserError, first_few
-from cvfinetune.models import Model, check_label
+from cvfinetune.models import Model
+from cvfinetune.tasks import check_label
 
 _logger = logging.getLogger(__name__)
 

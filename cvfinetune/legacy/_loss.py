@@ -6,7 +6,7 @@ import chainer
 import chainer.functions as F
 import numpy as np
 
-from cvfinetune.models import CrossEntropy, check_labels, weights_beside
+from cvfinetune.tasks import CrossEntropy, check_labels, weights_beside
 
 
 class OldCrossEntropy(CrossEntropy):

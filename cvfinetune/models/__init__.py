@@ -6,14 +6,6 @@ from cvfinetune.models._classifier import Classifier
 from cvfinetune.models._hub import download_weights, fetch_weights, is_hub_id
 from cvfinetune.models._inception import InceptionV3, InceptionV3HD
 from cvfinetune.models._keywords import first_matches, select
-from cvfinetune.models._loss import (
-    CrossEntropy,
-    as_probabilities,
-    check_label,
-    check_labels,
-    hinge,
-    weights_beside,
-)
 from cvfinetune.models._registry import ModelFactory, described_model
 from cvfinetune.models._resnet import (
     ResNet18,
@@ -27,6 +19,7 @@ from cvfinetune.models._resnet import (
 )
 from cvfinetune.models._vgg import VGG16, VGG19
 from cvfinetune.models._weights import Weights, describe, save_weights
+from cvfinetune.tasks import CrossEntropy
 
 __all__ = [
     "VGG16",

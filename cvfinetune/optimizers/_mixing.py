@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from cvfinetune.models import as_probabilities
+from cvfinetune.tasks import as_probabilities
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import chainer
 import chainer.functions as F
 import numpy as np
 
-from cvfinetune.errors import UserError
+from cvfinetune.errors import UserError, first_few
 from cvfinetune.kernels import check
 from cvfinetune.tasks._class_results import Evaluation, Outcome, Prediction
 from cvfinetune.tasks._heads import Head, Heads
@@ -128,7 +128,22 @@ class Classification(Task):
     results, heads = Evaluation, ClassHeads
 
     def read(self, rows: Sequence[LabelRow], known: Sequence[str] = ()) -> list[Target]:
-        raise NotImplementedError
+        """Each row's cell, or among several columns the header of the one that holds a 1."""
+        targets = list[Target]()
+        for row in rows:
+            labels = row.marked() if len(row.cells) > 1 else list(filter(None, row.cells.values()))
+            if len(labels) > 1:
+                raise UserError(
+                    f"{row.where}: the photo has several labels, {first_few(map(repr, labels))}. "
+                    "Keep one, or choose one column with --label_column, or give --task multi_label."
+                )
+            if not labels:
+                raise UserError(
+                    f"{row.where}: no label. Fill it in, or remove the row. If a photo may have "
+                    "none, or several, give --task multi_label."
+                )
+            targets += labels
+        return targets
 
     def strata(self, targets: Sequence[Target]) -> list[str]:
         return list(map(str, targets))

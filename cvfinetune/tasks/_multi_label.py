@@ -11,14 +11,11 @@ import chainer
 import chainer.functions as F
 import numpy as np
 
-from cvfinetune.errors import UserError
 from cvfinetune.tasks._results import Gallery, Plot, Results, Table, percent
-from cvfinetune.tasks._targets import LabelRow, Target, names_in
+from cvfinetune.tasks._targets import LabelRow, Target, as_mark, names_in
 from cvfinetune.tasks._task import Loss, Task, weights_beside
 
 _logger = logging.getLogger(__name__)
-_MARKS = {"1": True, "true": True, "yes": True, "x": True}
-_MARKS |= {"0": False, "false": False, "no": False, "": False}
 _NO_LABEL = "(no label)"
 _RARE = 0.2  # of the photos
 _LABELS_IN_A_PLOT, _MOST_POINTS, _MOST_PHOTOS = 5, 200, 24
@@ -177,14 +174,14 @@ class MultiLabel(Task):
         pattern = "[;|]" if any(";" in text or "|" in text for text in texts) else ","
         if self.separator:
             pattern = r"\s+" if self.separator.isspace() else re.escape(self.separator)
-        is_marked = all(_mark(text) is not None for text in texts)
+        is_marked = all(as_mark(text) is not None for text in texts)
         names, targets = set(known), list[Target]()
         for row in rows:
             (header, cell), *others = row.cells.items()
             if "present" in row.cells and len(others) == 1:  # as `predict` writes them
-                labels = [cell] if _marked(row, "present") else []
+                labels = [cell] if row.marked(["present"]) else []
             elif others or (is_marked and not row.is_folder and not _is_generic(header)):
-                labels = [name for name in row.cells if _marked(row, name)]
+                labels = row.marked()
             elif row.is_folder or cell in names:
                 labels = [cell]
             elif cell[:1] + cell[-1:] == "[]":  # a list, as pandas and JSON write it
@@ -202,7 +199,7 @@ class MultiLabel(Task):
     @classmethod
     def recognizes(cls, rows: Sequence[LabelRow]) -> str | None:
         tabled = [list(row.cells.values()) for row in rows if not row.is_folder]
-        marks = [[_mark(cell) for cell in cells] for cells in tabled if len(cells) > 1]
+        marks = [[as_mark(cell) for cell in cells] for cells in tabled if len(cells) > 1]
         if marks and not any(None in each for each in marks):
             return "These may be several labels for each photo, in columns of 0 and 1."
         texts = {cells[0] for cells in tabled if len(cells) == 1}
@@ -287,21 +284,10 @@ class MultiLabel(Task):
         return LabelPrediction(path, labels, shares[best].tolist(), present)
 
 
-def _mark(cell: str) -> bool | None:
-    return _MARKS.get(re.sub(r"[.,]0+$", "", cell).casefold())
-
-
-def _marked(row: LabelRow, column: str) -> bool:
-    if (mark := _mark(row.cells[column])) is None:
-        raise UserError(
-            f"{row.where}: the column {column!r} has {row.cells[column]!r:.40}. Where each label "
-            "has a column, a cell must be 0 or 1."
-        )
-    return mark
-
-
 def _is_generic(header: str) -> bool:
-    return bool(re.fullmatch(r"(label|class|categor(y|ie)|tag|target|column \d+)(e?s)?", header.lower()))
+    return bool(
+        re.fullmatch(r"(label|class|categor(y|ie)|tag|target|column \d+)(e?s)?", header.lower())
+    )
 
 
 def _joined_labels(texts: set[str], separator: str) -> str | None:
@@ -309,7 +295,9 @@ def _joined_labels(texts: set[str], separator: str) -> str | None:
     parts = {text: [part.strip() for part in text.split(separator)] for text in texts}
     counts = Counter(part for each in parts.values() for part in set(each))
     is_part = texts.__contains__ if separator in ", " else lambda part: counts[part] > 1
-    return min((t for t, each in parts.items() if each[1:] and all(map(is_part, each))), default=None)
+    return min(
+        (t for t, each in parts.items() if each[1:] and all(map(is_part, each))), default=None
+    )
 
 
 def _sigmoid(x: np.ndarray) -> np.ndarray:

@@ -70,7 +70,9 @@ class ValueResults(Results):
     @property
     def per_target(self) -> dict[str, dict[str, Any]]:
         figures = self.task.target_scores(*self._arrays())
-        return {name: {k: v[n] for k, v in figures.items()} for n, name in enumerate(self.class_names)}
+        return {
+            name: {k: v[n] for k, v in figures.items()} for n, name in enumerate(self.class_names)
+        }
 
     def shown(self, metric: str, value: float) -> tuple[str, str]:
         if metric == "interval_coverage":
@@ -91,11 +93,15 @@ class ValueResults(Results):
             )
             for n, (name, s) in enumerate(self.per_target.items())
         ]
-        return Table(("target", "mean error", "of guessing the mean", "R²", "interval ±", "inside"), rows)
+        return Table(
+            ("target", "mean error", "of guessing the mean", "R²", "interval ±", "inside"), rows
+        )
 
     def plots(self) -> list[Plot]:
         (outputs, truths), plots = self._arrays(), []
-        for n, (name, mean) in enumerate(zip(self.class_names, self.task.means(truths), strict=True)):
+        for n, (name, mean) in enumerate(
+            zip(self.class_names, self.task.means(truths), strict=True)
+        ):
             ends = truths[:, n].min(), truths[:, n].max()
             lines = {"exactly right": [(x, x) for x in ends]}
             lines["always guessing the mean"] = [(x, mean) for x in ends]
@@ -128,7 +134,9 @@ class ValueResults(Results):
 
 
 class RidgeHeads(Heads):
-    regularisations: ClassVar = [Regularisation(0.7, penalty) for penalty in (300, 1000, 3000, 30, 1)]
+    regularisations: ClassVar = [
+        Regularisation(0.7, penalty) for penalty in (300, 1000, 3000, 30, 1)
+    ]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -193,7 +201,9 @@ class Regression(Task):
         truths = self._truths(targets, names)
         for name, column in zip(names, truths.T, strict=True):
             if column.min() == column.max():
-                raise UserError(f"{name!r} is {column[0]:g} for every photo, so it teaches nothing.")
+                raise UserError(
+                    f"{name!r} is {column[0]:g} for every photo, so it teaches nothing."
+                )
         scale, shift = tuple(truths.std(0).tolist()), tuple(truths.mean(0).tolist())
         return dataclasses.replace(self, scale=scale, shift=shift)
 

@@ -158,7 +158,9 @@ class Results:
         lines = [str(table), ""] if (table := self.table()) else []
         scores = {"photos scored": str(len(self.outcomes))} | self.summary()
         width = max(18, *map(len, scores))
-        return "\n".join([*lines, *self.notes(), *(f"{k:{width}} {v:>7}" for k, v in scores.items())])
+        return "\n".join(
+            [*lines, *self.notes(), *(f"{k:{width}} {v:>7}" for k, v in scores.items())]
+        )
 
 
 def percent(share: float | None) -> str:

@@ -191,9 +191,7 @@ class Task:
         """For one photo. `options` are `top` and `min_confidence`, where they are given."""
         return _Numbers(path, dict(zip(names.values(), self.outputs(logits).tolist(), strict=True)))
 
-    def outcome(
-        self, path: str, truth: Any, logits: np.ndarray, names: Mapping[int, str]
-    ) -> Any:
+    def outcome(self, path: str, truth: Any, logits: np.ndarray, names: Mapping[int, str]) -> Any:
         """One photo, as `results` hold it."""
         return Answer(path, truth, self.outputs(logits))
 
@@ -220,13 +218,19 @@ def described_task(description: Mapping[str, Any]) -> Task:
     """Weights that name no task have one label for each photo."""
     try:
         stored = dict(description.get("task_values") or {})
-        values = {k: tuple(map(float, v)) if isinstance(v, list | tuple) else v for k, v in stored.items()}
+        values = {
+            k: tuple(map(float, v)) if isinstance(v, list | tuple) else v for k, v in stored.items()
+        }
         task = new_task(str(description.get("task") or "classification"), **values)
     except (TypeError, ValueError) as error:
-        raise UserError(f"The task that is stored with the weights cannot be read. {error}") from None
+        raise UserError(
+            f"The task that is stored with the weights cannot be read. {error}"
+        ) from None
     n_rows = len(description.get("class_names") or ())
     if n_rows and any(isinstance(v, tuple) and len(v) not in (0, n_rows) for v in values.values()):
-        raise UserError(f"The task that is stored with the weights does not fit their {n_rows} rows.")
+        raise UserError(
+            f"The task that is stored with the weights does not fit their {n_rows} rows."
+        )
     return task
 
 
