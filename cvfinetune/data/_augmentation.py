@@ -1,26 +1,38 @@
 """Random changes to training images."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from PIL import Image
 
+from cvfinetune.data._policies import rand_augment, trivial_augment
 from cvfinetune.errors import UserError, nearest
 from cvfinetune.preprocessing import Preprocessing
 
 _CROP_FRACTION = 0.875
 _LUMA = np.array([0.299, 0.587, 0.114])
+_CROPS = ("random_crop", "random_resized_crop", "center_crop")
+# torchvision's defaults: shares of the area, and ratios of the sides.
+_CUT_AREAS, _CUT_RATIOS = (0.08, 1.0), (3 / 4, 4 / 3)
+_ERASED_AREAS, _ERASED_RATIOS = (0.02, 0.33), (0.3, 3.3)
+_TRIES = 10
+
+_Box = tuple[int, int, int, int]
 
 
 class Augmentation:
-    """The named changes, in the order crop, flip, rotation, colour. Draws from `np.random`.
+    """The named changes, in the order crop, flips, rotation, policy, colour, erasing.
+
+    It draws from `np.random`.
 
     Args:
         names: `random_crop` and `center_crop` scale the short side to size / 0.875 and cut out a
             square; with neither, the preprocessing frames the image. `random_flip` mirrors left
             and right, `random_rotation` makes 0 to 3 quarter turns, and `color_jitter` scales
-            brightness, contrast and saturation.
+            brightness, contrast and saturation. `random_resized_crop`, `vertical_flip`,
+            `trivial_augment` (Wide), `rand_augment` and `random_erasing` are torchvision's, with
+            its defaults. The crop scales as the preprocessing does, and erasing paints its mean.
         brightness: A strength s gives a factor from 1 - s to 1 + s.
         contrast: Likewise.
         saturation: Likewise.
@@ -31,7 +43,11 @@ class Augmentation:
         (32, 32)
     """
 
-    NAMES = ("random_crop", "random_flip", "random_rotation", "center_crop", "color_jitter")
+    NAMES = (
+        *_CROPS,
+        *("random_flip", "vertical_flip", "random_rotation", "trivial_augment", "rand_augment"),
+        *("color_jitter", "random_erasing"),
+    )
 
     def __init__(
         self,
@@ -44,13 +60,13 @@ class Augmentation:
         for name in self.names:
             if name not in self.NAMES:
                 raise UserError(f"--augmentations has no {name!r}. {nearest(name, self.NAMES)}")
-        if "random_crop" in self.names and "center_crop" in self.names:
-            raise UserError("--augmentations takes random_crop or center_crop, not both.")
+        if len(crops := [name for name in _CROPS if name in self.names]) > 1:
+            raise UserError(f"--augmentations takes {crops[0]} or {crops[1]}, not both.")
         self._strengths = {"brightness": brightness, "contrast": contrast, "saturation": saturation}
         for name, strength in self._strengths.items():
             if not 0 <= strength < math.inf:
                 raise UserError(f"--{name}_jitter must be 0 or more, not {strength}.")
-        self._crops = "random_crop" in self.names or "center_crop" in self.names
+        self._crops = bool(crops)
 
     def __repr__(self) -> str:
         strengths = ", ".join(f"{name}={value}" for name, value in self._strengths.items())
@@ -61,19 +77,31 @@ class Augmentation:
         image = self._crop(image, prepare) if self._crops else prepare.frame(image)
         if "random_flip" in self.names and np.random.randint(2):
             image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+        if "vertical_flip" in self.names and np.random.randint(2):
+            image = image.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
         if "random_rotation" in self.names:
             image = image.rotate(90 * np.random.randint(4))
+        if "trivial_augment" in self.names:
+            image = trivial_augment(image)
+        if "rand_augment" in self.names:
+            image = rand_augment(image)
         if "color_jitter" in self.names:
             image = self._jitter(image)
+        if "random_erasing" in self.names and np.random.randint(2):
+            image = _erased(image, prepare)
         return image
 
     def min_side(self, prepare: Preprocessing) -> int | None:
         """For `read_image`: the short side that suffices, or None to decode in full."""
         if self._crops and prepare.reduced_decode:
-            return math.ceil(prepare.size / _CROP_FRACTION)
+            narrowest = math.sqrt(_CUT_AREAS[0] * _CUT_RATIOS[0])
+            share = narrowest if "random_resized_crop" in self.names else _CROP_FRACTION
+            return math.ceil(prepare.size / share)
         return prepare.min_side
 
     def _crop(self, image: Image.Image, prepare: Preprocessing) -> Image.Image:
+        if "random_resized_crop" in self.names:
+            return image.crop(_cut(image)).resize((prepare.size, prepare.size), prepare.resample)
         if prepare.framing == "pad":
             image = prepare.frame(image, math.ceil(prepare.size / _CROP_FRACTION))
         side = min(image.size) * _CROP_FRACTION
@@ -93,3 +121,41 @@ class Augmentation:
         matrix[:, :3] = contrast * (saturation * np.eye(3) + (1 - saturation) * _LUMA)
         matrix[:, 3] = (1 - contrast) * mean_grey
         return image.convert("RGB", tuple(brightness * matrix.ravel()))
+
+
+def _cut(image: Image.Image) -> _Box:
+    """If no random box fits, the largest central one whose ratio is allowed."""
+    for width, height in _random_sides(image, _CUT_AREAS, _CUT_RATIOS):
+        if 0 < width <= image.width and 0 < height <= image.height:
+            return _placed(image, width, height)
+    width = min(image.width, round(image.height * _CUT_RATIOS[1]))
+    height = min(image.height, round(image.width / _CUT_RATIOS[0]))
+    left, top = (image.width - width) // 2, (image.height - height) // 2
+    return left, top, left + width, top + height
+
+
+def _erased(image: Image.Image, prepare: Preprocessing) -> Image.Image:
+    """The mean colour is what normalises to 0, and with it the image can stay in bytes."""
+    for height, width in _random_sides(image, _ERASED_AREAS, _ERASED_RATIOS):
+        if width < image.width and height < image.height:
+            means = dict(zip(prepare.channel_order, prepare.mean, strict=True))
+            colour = tuple(round(means[band] * 255 / prepare.white) for band in "RGB")
+            image.paste(colour, _placed(image, width, height))  # framing has made it our own
+            break
+    return image
+
+
+def _random_sides(
+    image: Image.Image, areas: tuple[float, float], ratios: tuple[float, float]
+) -> Iterator[tuple[int, int]]:
+    """The area is uniform, and so is the logarithm of the first side over the second."""
+    for _ in range(_TRIES):
+        area = image.width * image.height * np.random.uniform(*areas)
+        ratio = math.exp(np.random.uniform(*map(math.log, ratios)))
+        yield round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
+
+
+def _placed(image: Image.Image, width: int, height: int) -> _Box:
+    top = np.random.randint(image.height - height + 1)
+    left = np.random.randint(image.width - width + 1)
+    return left, top, left + width, top + height
