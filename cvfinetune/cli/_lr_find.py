@@ -12,8 +12,8 @@ def main(argv: list[str]) -> None:
     sweep.add_argument("--max_rate", type=float, default=10.0, help="the last (default: 10)")
     sweep.add_argument("--steps", type=int, default=100, help="updates (default: 100)")
     opts = parser.parse_args(argv[argv[:1] == ["train"] :])
-    from cvfinetune.auto import find_rate  # late, so that --help needs no Chainer
-    from cvfinetune.data import csv_rows
+    from cvfinetune.data import csv_rows  # late, so that --help needs no Chainer
+    from cvfinetune.experiments import find_rate
 
     found = find_rate(opts, min_rate=opts.min_rate, max_rate=opts.max_rate, steps=opts.steps)
     found.plot(plot := Path(opts.output, "lr_find.png"))

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from cvfinetune.auto import RateSweep
 from cvfinetune.cli import main
 from cvfinetune.errors import UserError
+from cvfinetune.experiments import RateSweep
 
 
 def test_the_suggested_rate_trains_and_the_run_is_untouched(jobs, capsys):
