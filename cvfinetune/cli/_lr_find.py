@@ -12,12 +12,23 @@ def main(argv: list[str]) -> None:
     sweep.add_argument("--max_rate", type=float, default=10.0, help="the last (default: 10)")
     sweep.add_argument("--steps", type=int, default=100, help="updates (default: 100)")
     opts = parser.parse_args(argv[argv[:1] == ["train"] :])
-    from cvfinetune.data import csv_rows  # late, so that --help needs no Chainer
-    from cvfinetune.experiments import find_rate
+    from cvfinetune._storage import Outputs, csv_rows, marked, unedited
+    from cvfinetune.experiments import find_rate  # late, so that --help needs no Chainer
+    from cvfinetune.finetuner import Finetuner
 
-    found = find_rate(opts, min_rate=opts.min_rate, max_rate=opts.max_rate, steps=opts.steps)
-    found.plot(plot := Path(opts.output, "lr_find.png"))
-    with csv_rows(plot.with_suffix(".csv"), "rate", "loss") as write:
+    plot, table = Path(opts.output, "lr_find.png"), Path(opts.output, "lr_find.csv")
+    kinds = {plot: marked(b"Software\0cvfinetune"), table: unedited("rate,loss")}
+    outputs = Outputs(kinds, opts.overwrite, "-o")
+
+    def guarded(opts: object) -> Finetuner:
+        outputs.check((tuner := Finetuner(opts)).inputs())
+        return tuner
+
+    found = find_rate(
+        opts, guarded, min_rate=opts.min_rate, max_rate=opts.max_rate, steps=opts.steps
+    )
+    found.plot(plot)
+    with csv_rows(table, "rate", "loss") as write:
         for rate, loss in zip(found.rates, found.losses, strict=True):
             write(f"{rate:.6g}", loss)
     print(f"The plot is {plot}")

@@ -64,7 +64,7 @@ class RateSweep:
         axes.grid(alpha=0.3)
         axes.legend()
         with replacing(Path(path)) as file:
-            figure.savefig(file, format="png")
+            figure.savefig(file, format="png", metadata={"Software": "cvfinetune"})
 
 
 def find_rate(

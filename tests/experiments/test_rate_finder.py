@@ -33,3 +33,15 @@ def test_the_suggestion_lies_on_the_slope():
 def test_a_bad_range_is_refused(jobs):
     with pytest.raises(UserError, match="below --max_rate"):
         main(["lr-find", *jobs.arguments("--min_rate 1 --max_rate 0.1")])
+
+
+def test_only_its_own_files_are_replaced(jobs):
+    command = ["lr-find", *jobs.arguments("--steps 10 -o rates")]
+    for _ in range(2):
+        main(command)
+    Path("rates/lr_find.csv").write_text("rate,loss,my remark")
+    with pytest.raises(UserError, match="edited since"):
+        main(command)
+    assert Path("rates/lr_find.csv").read_text() == "rate,loss,my remark"
+    main([*command, "--overwrite"])
+    assert "remark" not in Path("rates/lr_find.csv").read_text()

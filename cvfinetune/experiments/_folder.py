@@ -1,0 +1,112 @@
+"""The files of a sweep. Its runs are ordinary ones, each in a folder inside it."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from cvfinetune._storage import RunFolder, write_text, write_yaml
+from cvfinetune._text import read_yaml
+from cvfinetune.errors import UserError
+from cvfinetune.experiments._settings import as_text, settings_of, with_defaults
+
+_FORMAT = 1
+
+
+@dataclasses.dataclass
+class Record:
+    """meta/sweep.yml. A run enters it once it has been checked."""
+
+    finetuner: str
+    options: dict[str, Any]
+    varied: list[str]
+    folds: int | None
+    runs: list[str] = dataclasses.field(default_factory=list)
+    photos: dict[str, str] = dataclasses.field(default_factory=dict)
+    """The fingerprint of each choice of data."""
+    format: int = _FORMAT
+
+    def differences(self, saved: "Record") -> str:
+        """A line for each reason why their runs are not one experiment."""
+        ours, theirs = self._meaning(), saved._meaning()
+        return "".join(
+            f"\n  {name}: saved {as_text(theirs.get(name))}, given {as_text(ours.get(name))}"
+            for name in ours | theirs
+            if ours.get(name) != theirs.get(name)
+        )
+
+    def _meaning(self) -> dict[str, Any]:
+        options = settings_of(with_defaults(self.options))
+        # A job may copy the photos to its own disk, and their fingerprint is compared too.
+        options["data"] = os.path.basename(options["data"] or "")
+        fixed = {f"--{name}": v for name, v in options.items() if name not in self.varied}
+        return fixed | {"--vary": self.varied, "--folds": self.folds, "finetuner": self.finetuner}
+
+
+class SweepFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+        self.meta = self.path / "meta"
+        self.record = self.meta / "sweep.yml"
+        self.splits = self.meta / "splits"
+
+    def run(self, name: str) -> RunFolder:
+        return RunFolder(self.path / name)
+
+    def files(self) -> list[Path]:
+        """Those outside its runs."""
+        return [self.record, *self.splits.glob("*.json")]
+
+    def read(self) -> Record | None:
+        if not self.record.is_file():
+            return None
+        content = read_yaml(self.record)
+        try:
+            record = Record(**content)
+            is_whole = all(name == Path(name).name and name.strip(".") for name in record.runs)
+            if record.format == _FORMAT and is_whole and isinstance(record.options, dict):
+                return record
+        except TypeError:
+            pass
+        raise UserError(f"{self.record} is not as a sweep of this version of cvfinetune writes it.")
+
+    def write(self, record: Record) -> None:
+        write_yaml(self.record, dataclasses.asdict(record))
+
+    @contextlib.contextmanager
+    def editing(self) -> Iterator[None]:
+        """Shards that start together change the record one after the other."""
+        try:
+            self.meta.mkdir(parents=True, exist_ok=True)
+            held = filelock.FileLock(self.meta / ".lock").acquire()
+        except OSError as error:
+            raise UserError(f"Cannot write to {self.path}: {error.strerror}. Change -o.") from error
+        with held:
+            yield
+
+    def claimed(self, name: str) -> contextlib.AbstractContextManager[None]:
+        """Raises FolderBusy. A run's own lock would not cover the look at whether it is done."""
+        return RunFolder(self.meta / ".claims" / name).locked()
+
+
+def divergence_note(run: RunFolder) -> Path:
+    return run.path / "diverged.txt"
+
+
+def note_divergence(run: RunFolder, message: str) -> None:
+    write_text(divergence_note(run), message + "\n")
+
+
+def is_over(run: RunFolder) -> bool:
+    return run.final.exists() or divergence_note(run).exists()
+
+
+def drop_checkpoints(run: RunFolder) -> None:
+    for path in [*run.all_checkpoints(), run.exception]:
+        path.unlink(missing_ok=True)
+    with contextlib.suppress(OSError):  # it may hold a user's files
+        run.checkpoints.rmdir()
