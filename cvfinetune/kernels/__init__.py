@@ -1,6 +1,7 @@
 """Fused units over stock Chainer links, and the back ends that make them fast."""
 
 from cvfinetune.kernels._accelerate import accelerate
+from cvfinetune.kernels._activations import ACTIVATIONS, activate, channels_first, channels_last
 from cvfinetune.kernels._backends import (
     describe_backend,
     has_bfloat16,
@@ -12,6 +13,7 @@ from cvfinetune.kernels._cards import Card, gains_from_mixed, gpu_count, require
 from cvfinetune.kernels._constants import constant
 from cvfinetune.kernels._deferred import Check, check, deferring_checks
 from cvfinetune.kernels._examination import Finding, examine
+from cvfinetune.kernels._excitation import excitation_unit
 from cvfinetune.kernels._fixed_weights import fixed_weights, kept_for
 from cvfinetune.kernels._nodes import needs_gradient
 from cvfinetune.kernels._pooled import pooled_conv_unit
@@ -30,10 +32,12 @@ from cvfinetune.kernels._verdicts import UNIT_PATHS, findings, verdict_folder
 
 __all__ = [
     "accelerate",
+    "activate",
     "attention_unit",
     "available_threads",
     "conv_unit",
     "describe_backend",
+    "excitation_unit",
     "fixed_weights",
     "freeze_statistics",
     "global_average_pool",

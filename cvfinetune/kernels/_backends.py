@@ -94,7 +94,8 @@ def backend_for(operation: str, *arrays: Array | None) -> Backend | None:
     given = [array for array in arrays if array is not None]
     if isinstance(backend, str) or any(array.size == 0 for array in given):
         return None
-    return backend if backend.covers(operation, *given) else None
+    is_offered = operation == "linear" or hasattr(backend, operation)
+    return backend if is_offered and backend.covers(operation, *given) else None
 
 
 def _choose(array_module: str) -> Backend | str:

@@ -171,3 +171,50 @@ class Linear(_Node):
         if "x" in self.wanted:
             found["x"] = self.backend.matrix_product(gy, self.w)
         return found
+
+
+class Activation(_Node):
+    def __init__(self, backend: Backend, name: str) -> None:
+        self.backend, self.name = backend, name
+
+    def compute(self, x: Array) -> Array:
+        self.x = x
+        return self.backend.activate(x, self.name)
+
+    def gradients(self, gy: Array, earlier: Arrays) -> Arrays:
+        return {"x": self.backend.activation_gradient(gy, self.x, self.name)}
+
+
+class ChannelMeans(_Node):
+    """From (N, C, H, W) to (N, C)."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+
+    def compute(self, x: Array) -> Array:
+        self.x_shape = x.shape
+        return self.backend.channel_means(self.native(x))
+
+    def gradients(self, gy: Array, earlier: Arrays) -> Arrays:
+        so_far = earlier.pop("x") if "x" in earlier else np.zeros(self.x_shape, gy.dtype)
+        shifts = gy / (self.x_shape[2] * self.x_shape[3])
+        return {"x": self.backend.shift_channels(self.native(so_far), shifts)}
+
+
+class ScaledChannels(_Node):
+    """x * scales, which have the shape (N, C)."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+
+    def compute(self, x: Array, scales: Array) -> Array:
+        self.x, self.scales = self.native(x), scales
+        return self.backend.scale_channels(self.x, scales)
+
+    def gradients(self, gy: Array, earlier: Arrays) -> Arrays:
+        gy, found = self.native(gy), {}
+        if "scales" in self.wanted:
+            found["scales"] = self.backend.channel_products(gy, self.x)
+        if "x" in self.wanted:
+            found["x"] = self.backend.scale_channels(gy, self.scales)
+        return found

@@ -62,7 +62,7 @@ class Backend(Protocol):
         """Names all that decides a result's bits. Raises OSError or ImportError if unusable."""
 
     def covers(self, operation: str, *arrays: Array) -> bool:
-        """Whether "convolve", "normalize", "max_pool" or "linear" takes these non-empty arrays.
+        """Whether the function of this name, or "linear", takes these non-empty arrays.
 
         The input comes first, then the link's parameters and statistics. An image may be float16
         beside float32 parameters, whose gradients are then float32 too.
@@ -126,3 +126,21 @@ class Backend(Protocol):
 
     def matrix_product(self, a: Array, b: Array, bias: Array | None = None) -> Array:
         """a @ b + bias, for "linear"."""
+
+    def activate(self, x: Array, name: str) -> Array:
+        """One of `_activations.ACTIVATIONS`, of an array of any shape and memory order."""
+
+    def activation_gradient(self, gy: Array, x: Array, name: str) -> Array:
+        """The gradient of x."""
+
+    def scale_channels(self, x: Array, scales: Array) -> Array:
+        """x * scales, which have the shape (N, C). The three functions below come with it."""
+
+    def shift_channels(self, x: Array, shifts: Array) -> Array:
+        """x + shifts, likewise."""
+
+    def channel_means(self, x: Array) -> Array:
+        """The mean over the pixels of each image and channel."""
+
+    def channel_products(self, a: Array, b: Array) -> Array:
+        """The sum of a * b over the pixels of each image and channel."""

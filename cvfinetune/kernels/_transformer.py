@@ -12,11 +12,13 @@ import numpy as np
 
 from cvfinetune.kernels import _half, _nodes
 from cvfinetune.kernels import _transformer_nodes as nodes
+from cvfinetune.kernels._activations import activate, drop_path, drops
 from cvfinetune.kernels._backends import backend_for
 from cvfinetune.kernels._constants import constant
 from cvfinetune.kernels._fixed_weights import kept_for
+from cvfinetune.kernels._low_rank import AdaptedLinear
 from cvfinetune.kernels._nodes import needs_gradient
-from cvfinetune.kernels._units import _is_stock, graph_if_needed, linear
+from cvfinetune.kernels._units import _is_hooked, _is_stock, graph_if_needed, linear
 
 
 def layer_norm(x: Any, norm: chainer.Link) -> chainer.Variable:
@@ -26,14 +28,24 @@ def layer_norm(x: Any, norm: chainer.Link) -> chainer.Variable:
 
 
 def attention_unit(
-    x: Any, norm: chainer.Link, qkv: chainer.Link, out: chainer.Link, heads: int, scale: Any = None
+    x: Any,
+    norm: chainer.Link,
+    qkv: chainer.Link,
+    out: chainer.Link,
+    heads: int,
+    scale: Any = None,
+    *,
+    drop: float = 0.0,
 ) -> chainer.Variable:
-    """x + scale * out(self-attention(qkv(norm(x)))), where qkv gives queries, keys and values."""
+    """x + scale * out(self-attention(qkv(norm(x)))), where qkv gives queries, keys and values.
+
+    In training, `drop` is the chance that an image gets x alone.
+    """
     with graph_if_needed([x, scale], norm, qkv, out):
         rows = _rows(x)
         packed = F.reshape(_project(_normalize(rows, norm), qkv), (*x.shape[:2], 3, heads, -1))
         mixed = F.reshape(_attend(packed), (len(rows), -1))
-        return F.reshape(_project(mixed, out, scale, residual=rows), x.shape)
+        return _rejoin(mixed, out, scale, rows, x.shape, drop)
 
 
 def mlp_unit(
@@ -44,12 +56,35 @@ def mlp_unit(
     scale: Any = None,
     *,
     gated: bool = False,
+    activation: str = "gelu",
+    then: chainer.Link | None = None,
+    residual: Any = None,
+    drop: float = 0.0,
 ) -> chainer.Variable:
-    """x + scale * down(gelu(up(norm(x)))). If `gated`, silu of up's first half gates its second."""
-    with graph_if_needed([x, scale], norm, up, down):
+    """x + scale * down(gelu(up(norm(x)))). If `gated`, silu of up's first half gates its second.
+
+    An `activation`, named as for `activate`, takes GELU's place, and the link `then` follows it.
+    A `residual` is added in place of x. In training, `drop` is the chance that an image gets the
+    residual alone.
+    """
+    with graph_if_needed([x, scale, residual], norm, up, then, down):
         rows = _rows(x)
-        hidden = (_swiglu if gated else _gelu)(_project(_normalize(rows, norm), up))
-        return F.reshape(_project(hidden, down, scale, residual=rows), x.shape)
+        hidden = _project(_normalize(rows, norm), up)
+        hidden = _swiglu(hidden) if gated else activate(hidden, activation)
+        if then is not None:
+            hidden = _rows(then(F.reshape(_half.widen(hidden), (*x.shape[:-1], -1))))
+        shortcut = rows if residual is None else _rows(residual)
+        return _rejoin(hidden, down, scale, shortcut, x.shape, drop)
+
+
+def _rejoin(
+    x: Any, link: chainer.Link, scale: Any, shortcut: Any, shape: tuple[int, ...], drop: float
+) -> chainer.Variable:
+    """A branch's last layer, and its sum with the shortcut."""
+    if not drops(drop):
+        return F.reshape(_project(x, link, scale, shortcut), shape)
+    branch = F.reshape(_half.widen(_project(x, link, scale)), shape)
+    return drop_path(branch, drop) + F.reshape(shortcut, shape)
 
 
 def resample_grid(grid: Any, down: np.ndarray, across: np.ndarray) -> chainer.Variable:
@@ -69,8 +104,7 @@ def _rows(x: Any) -> chainer.Variable:
 
 
 def _normalize(x: chainer.Variable, norm: chainer.Link, narrow: bool = True) -> chainer.Variable:
-    hooked = "forward" in vars(norm) or norm.local_link_hooks or chainer._get_link_hooks()
-    is_stock = type(norm) is L.LayerNormalization and not hooked
+    is_stock = type(norm) is L.LayerNormalization and not _is_hooked(norm)
     if (
         is_stock
         and norm.gamma.is_initialized
@@ -88,6 +122,9 @@ def _project(
     x: chainer.Variable, link: chainer.Link, scale: Any = None, residual: Any = None
 ) -> chainer.Variable:
     """scale * link(x) + residual"""
+    is_adapted = isinstance(link, AdaptedLinear) and _fits(x, link, scale, residual)
+    if is_adapted and (y := link.project(x, scale, residual)) is not None:
+        return y
     if _is_stock(link, L.Linear) and _fits(x, link, scale, residual):
         arrays = map(chainer.as_array, (x, link.W, link.b, scale, residual))
         if (backend := backend_for("project", *arrays)) is not None:
@@ -125,13 +162,6 @@ def _attend(packed: chainer.Variable) -> chainer.Variable:
     q, k, v = F.separate(F.transpose(_half.widen(packed), (2, 0, 3, 1, 4)))
     weights = F.softmax(F.matmul(q * q.shape[-1] ** -0.5, k, transb=True), axis=3)
     return F.transpose(F.matmul(weights, v), (0, 2, 1, 3))
-
-
-def _gelu(x: chainer.Variable) -> chainer.Variable:
-    if (backend := backend_for("gelu", x.array)) is not None:
-        return nodes.Gelu(backend).run(x=x)
-    x = _half.widen(x)
-    return x * (F.erf(x * 0.5**0.5) + 1) * 0.5
 
 
 def _swiglu(x: chainer.Variable) -> chainer.Variable:

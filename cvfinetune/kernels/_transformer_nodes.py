@@ -43,7 +43,7 @@ class TokenBackend(Protocol):
         """The sum of the rows."""
 
     def gelu(self, x: Array) -> Array:
-        """The exact form, with erf."""
+        """The exact form, with erf, for a back end that has no `activate`."""
 
     def gelu_gradient(self, gy: Array, x: Array) -> Array:
         """The gradient of x."""

@@ -14,20 +14,39 @@ import numpy as np
 
 from cvfinetune.kernels import _half, _links, _nodes
 from cvfinetune.kernels._accelerate import ACCELERATED
+from cvfinetune.kernels._activations import activate, drop_path, drops
 from cvfinetune.kernels._backends import backend_for
 from cvfinetune.kernels._protocol import Window
 from cvfinetune.kernels._statistics import thawed_class
 
 
 def conv_unit(
-    x: Any, conv: chainer.Link, norm: Any = None, *, residual: Any = None, relu: bool = True
+    x: Any,
+    conv: chainer.Link,
+    norm: Any = None,
+    *,
+    residual: Any = None,
+    relu: bool = True,
+    activation: str | None = None,
+    drop: float = 0.0,
 ) -> chainer.Variable:
     """relu(norm(conv(x)) + residual), where each step after the first may be left out.
 
+    An `activation`, named as for `activate`, takes the ReLU's place. In training, `drop` is the
+    chance that an image gets the residual alone.
+
     In mixed precision the result is float16, but that of a convolution alone is as x is.
     """
-    y = _conv_unit(x, conv, norm, residual, relu)
-    return _half.like(y, x) if norm is None and residual is None and not relu else y
+    activation = activation or ("relu" if relu else None)
+    if residual is not None and drops(drop):
+        branch = drop_path(_conv_unit(x, conv, norm, None, relu=False), drop)
+        with graph_if_needed([branch, residual]):
+            y = branch + _half.narrow(residual)
+        return activate(y, activation) if activation else y
+    y = _conv_unit(x, conv, norm, residual, relu=activation == "relu")
+    if activation not in (None, "relu"):
+        return activate(y, activation)
+    return _half.like(y, x) if norm is None and residual is None and not activation else y
 
 
 def _conv_unit(x: Any, conv: Any, norm: Any, residual: Any, relu: bool) -> chainer.Variable:
@@ -72,12 +91,11 @@ def linear(x: Any, link: chainer.Link) -> chainer.Variable:
 
 
 def _is_stock(link: Any, cls: type) -> bool:
-    return (
-        thawed_class(link) in (cls, ACCELERATED[cls])
-        and "forward" not in vars(link)
-        and not link.local_link_hooks
-        and not chainer._get_link_hooks()
-    )
+    return thawed_class(link) in (cls, ACCELERATED[cls]) and not _is_hooked(link)
+
+
+def _is_hooked(link: Any) -> bool:
+    return bool("forward" in vars(link) or link.local_link_hooks or chainer._get_link_hooks())
 
 
 def graph_if_needed(inputs: list[Any], *links: Any) -> contextlib.AbstractContextManager[None]:

@@ -11,6 +11,14 @@ from cvfinetune.kernels.onednn._convolution import (
     convolve_weight_gradient,
     filters,
 )
+from cvfinetune.kernels.onednn._elementwise import (
+    activate,
+    activation_gradient,
+    channel_means,
+    channel_products,
+    scale_channels,
+    shift_channels,
+)
 from cvfinetune.kernels.onednn._library import has_bfloat16
 from cvfinetune.kernels.onednn._normalization import normalize, normalize_gradients
 from cvfinetune.kernels.onednn._pooling import max_pool, max_pool_gradient
@@ -19,8 +27,6 @@ from cvfinetune.kernels.onednn._tokens import (
     attend_gradient,
     column_sums,
     factor,
-    gelu,
-    gelu_gradient,
     layer_norm,
     layer_norm_gradients,
     project,

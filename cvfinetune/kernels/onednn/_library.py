@@ -16,7 +16,7 @@ from cvfinetune.kernels._threads import thread_count
 from cvfinetune.kernels.onednn._buffers import empty
 
 TRAINING, INFERENCE, BACKWARD = 64, 96, 128
-DIRECT, RELU_FROM_OUTPUT, MAX_POOLING, ADD = 1, 0x100, 0x1FF, 0x1FFF0
+DIRECT, RELU_FROM_OUTPUT, MAX_POOLING, ADD, MULTIPLY = 1, 0x100, 0x1FF, 0x1FFF0, 0x1FFF1
 GIVEN_STATISTICS, SCALE_AND_SHIFT, FUSED_RELU = 1, 2 | 4, 8
 # Hard swish, as x * clip(3e38 x, 0, 1). oneDNN's own ReLU turns NaN into 0 and hides divergence.
 RELU, RELU_PARAMETERS = 0x34, (3e38, 0.0)

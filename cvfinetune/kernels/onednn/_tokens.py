@@ -18,7 +18,7 @@ from cvfinetune.kernels.onednn._library import (
     primitive,
 )
 
-_GELU_ERF, _SOFTMAX = 0x31, 0x30000
+_SOFTMAX = 0x30000
 _FEW_TOKENS = 512
 
 _SavedNorm = tuple[dict[str, np.ndarray], float]
@@ -81,23 +81,6 @@ def project(
 
 def column_sums(x: np.ndarray) -> np.ndarray:
     return matrix_product(np.ones((1, len(x)), np.float32), x)[0]
-
-
-def _gelu(flat: Layout) -> Primitive:
-    return primitive("eltwise_forward", TRAINING, _GELU_ERF, flat, flat, 0.0, 0.0)
-
-
-def gelu(x: np.ndarray) -> np.ndarray:
-    y = empty(x.shape)
-    _gelu(Layout((x.size,), (1,)))(src=dense(x), dst=y)
-    return y
-
-
-def gelu_gradient(gy: np.ndarray, x: np.ndarray) -> np.ndarray:
-    flat, gx = Layout((x.size,), (1,)), empty(x.shape)
-    backward = primitive("eltwise_backward", _GELU_ERF, flat, flat, flat, 0.0, 0.0, _gelu(flat))
-    backward(src=dense(x), diff_dst=dense(gy), diff_src=gx)
-    return gx
 
 
 def attend(packed: np.ndarray, training: bool) -> tuple[np.ndarray, tuple[np.ndarray, ...]]:

@@ -1,0 +1,88 @@
+"""Activations, and the steps of squeeze-and-excitation."""
+
+import numpy as np
+
+from cvfinetune.kernels.onednn._arrays import dense, empty_image, matmul, native, nhwc
+from cvfinetune.kernels.onednn._buffers import empty
+from cvfinetune.kernels.onednn._library import (
+    ADD,
+    MULTIPLY,
+    RELU,
+    RELU_PARAMETERS,
+    TRAINING,
+    Layout,
+    Primitive,
+    primitive,
+)
+
+_ALGORITHMS = {  # each with its alpha and beta
+    "relu": (0x20, 0.0, 0.0),
+    "relu6": (0x2F, 0.0, 6.0),
+    "sigmoid": (0x29, 0.0, 0.0),
+    "hard_sigmoid": (0x28, 1 / 6, 0.5),
+    "silu": (0x2C, 1.0, 0.0),
+    "hard_swish": (0x34, 1 / 6, 0.5),
+    "gelu": (0x31, 0.0, 0.0),
+    "gelu_tanh": (0x2B, 0.0, 0.0),
+    "quick_gelu": (0x2C, 1.702, 0.0),
+}
+
+
+def _forward(size: int, algorithm: int, *parameters: float) -> Primitive:
+    flat = Layout((size,), (1,))
+    return primitive("eltwise_forward", TRAINING, algorithm, flat, flat, *parameters)
+
+
+def _readable(x: np.ndarray) -> np.ndarray:
+    return native(x) if x.ndim == 4 else dense(x)
+
+
+def _like(x: np.ndarray) -> np.ndarray:
+    return empty_image(x.shape) if x.ndim == 4 else empty(x.shape)
+
+
+def activate(x: np.ndarray, name: str) -> np.ndarray:
+    x, y = _readable(x), _like(x)
+    algorithm = (RELU, *RELU_PARAMETERS) if name == "relu" else _ALGORITHMS[name]
+    _forward(x.size, *algorithm)(src=x, dst=y)
+    if name == "relu6":  # clipping loses NaN, which diverged weights put in every pixel
+        first = (..., 0, 0) if x.ndim == 4 else ...
+        y[first][np.isnan(x[first])] = np.nan
+    return y
+
+
+def activation_gradient(gy: np.ndarray, x: np.ndarray, name: str) -> np.ndarray:
+    (algorithm, *parameters), flat, gx = _ALGORITHMS[name], Layout((x.size,), (1,)), _like(x)
+    hint = _forward(x.size, algorithm, *parameters)
+    backward = primitive("eltwise_backward", algorithm, flat, flat, flat, *parameters, hint)
+    backward(src=_readable(x), diff_dst=_readable(gy), diff_src=gx)
+    return gx
+
+
+def _by_image(image: np.ndarray) -> np.ndarray:
+    return nhwc(image).reshape(len(image), -1, image.shape[1])
+
+
+def channel_means(x: np.ndarray) -> np.ndarray:
+    rows, means = _by_image(x), empty(x.shape[:2])
+    matmul(np.full((1, 1, rows.shape[1]), 1 / rows.shape[1], np.float32), rows, means[:, None])
+    return means
+
+
+def _combine(algorithm: int, x: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+    y, numbers = empty_image(x.shape), dense(numbers)[:, :, None, None]
+    image = Layout.of(y)
+    primitive("binary", algorithm, image, Layout.of(numbers), image)(src=x, src1=numbers, dst=y)
+    return y
+
+
+def scale_channels(x: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    return _combine(MULTIPLY, x, scales)
+
+
+def shift_channels(x: np.ndarray, shifts: np.ndarray) -> np.ndarray:
+    return _combine(ADD, x, shifts)
+
+
+def channel_products(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return np.einsum("npc,npc->nc", _by_image(a), _by_image(b))
