@@ -15,6 +15,7 @@ from cvfinetune.kernels._deferred import Check, check, deferring_checks
 from cvfinetune.kernels._examination import Finding, examine
 from cvfinetune.kernels._excitation import excitation_unit
 from cvfinetune.kernels._fixed_weights import fixed_weights, kept_for
+from cvfinetune.kernels._low_rank import AdaptedLinear, is_adapter
 from cvfinetune.kernels._nodes import needs_gradient
 from cvfinetune.kernels._pooled import pooled_conv_unit
 from cvfinetune.kernels._precision import AtomicSums, arithmetic, using_precision

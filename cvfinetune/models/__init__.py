@@ -6,6 +6,7 @@ from cvfinetune.models._classifier import Classifier
 from cvfinetune.models._hub import download_weights, fetch_weights, is_hub_id
 from cvfinetune.models._inception import InceptionV3, InceptionV3HD
 from cvfinetune.models._keywords import first_matches, select
+from cvfinetune.models._lora import add_adapters, restore_merged
 from cvfinetune.models._loss import (
     CrossEntropy,
     as_probabilities,
@@ -46,4 +47,5 @@ __all__ = [
     "ResNet101",
     "ResNet152",
     "Stage",
+    "add_adapters",
 ]

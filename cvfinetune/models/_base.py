@@ -85,6 +85,9 @@ class Model(chainer.Chain):
     num_prefix_tokens: int = 0
     """The tokens that come before the patches', such as a class token. They are never dropped."""
 
+    attention_layers: ClassVar[tuple[str, ...]] = ()
+    """The names of its attention's linear links, which `--lora` adapts by default."""
+
     feature_weights: Any = 1.0
     """How far a solved head is to trust what it reads: a number, or one for each feature."""
 

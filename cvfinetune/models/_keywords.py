@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 import chainer
 
 from cvfinetune.errors import UserError, first_few
+from cvfinetune.kernels import is_adapter
 from cvfinetune.models._base import models_in
 
 
@@ -19,10 +20,11 @@ def select(link: chainer.Link, keyword: str) -> set[str]:
     """The paths that contain the keyword. It is an error if there are none.
 
     Around our models two words are roles: `backbone` is the model without its last layer, and
-    `head` is all else, the layers that a classifier adds included.
+    `head` is all else, the layers that a classifier adds included. LoRA's adapters are neither.
     """
     paths = set(tensor_paths(link))
     if keyword in ("backbone", "head") and (models := models_in(link)):
+        paths = {path for path in paths if not is_adapter(path)}
         inside = tuple(path for path, _ in models)
         heads = tuple(f"{path}{model.clf_layer_name}/" for path, model in models)
         backbone = {p for p in paths if p.startswith(inside) and not p.startswith(heads)}

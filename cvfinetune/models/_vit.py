@@ -119,6 +119,7 @@ class VisionTransformer(Model):
     """
 
     num_prefix_tokens = 1
+    attention_layers = ("qkv", "out")
     config_types: ClassVar = {
         "vit": {"resample": 2, "image_mean": [0.5] * 3, "image_std": [0.5] * 3},
         "dinov2": {"size": 256, "crop_size": 224, "do_center_crop": True},
