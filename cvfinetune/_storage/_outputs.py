@@ -23,15 +23,18 @@ class Outputs:
     Attributes:
         overwrite: Leave to replace any file but an input.
         remedy: The flag that names another place, if there is one.
+        appends: Whether the files are only added to.
     """
 
     kinds: Mapping[Path, Kind]
     overwrite: bool = False
     remedy: str = ""
+    appends: bool = False
 
     def check(self, inputs: Iterable[str | os.PathLike[str] | None] = ()) -> None:
         """`inputs` are the files that the command reads. It takes none unless an output exists."""
         elsewhere = "Choose another place" + f" with {self.remedy}" * bool(self.remedy)
+        would = "This would write into" if self.appends else "This would replace"
         for path in self.kinds:
             if os.path.isdir(path):
                 raise UserError(f"Cannot write {path}: it is a folder. {elsewhere}.")
@@ -44,13 +47,13 @@ class Outputs:
         for source in filter(None, inputs if taken else ()):
             if path_taken := taken.get(_identity(source)):
                 alias = f" as {source}" * (Path(source).absolute() != path_taken.absolute())
-                raise UserError(
-                    f"This would replace {path_taken}, which is an input{alias}. {elsewhere}."
-                )
+                raise UserError(f"{would} {path_taken}, which is an input{alias}. {elsewhere}.")
         for path in [] if self.overwrite else self.strangers():
+            if self.appends:
+                raise UserError(f"{would} {path}, which is no log. {elsewhere}.")
             raise UserError(
-                f"This would replace {path}, which is no earlier output of this kind, or was "
-                f"edited since. {elsewhere}, or give --overwrite."
+                f"{would} {path}, which is no earlier output of this kind, or was edited since. "
+                f"{elsewhere}, or give --overwrite."
             )
 
     def strangers(self) -> list[Path]:

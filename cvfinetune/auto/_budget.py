@@ -18,7 +18,7 @@ from cvfinetune.auto._plan import Plan, Trial, ladder
 from cvfinetune.errors import UserError
 from cvfinetune.features import Features, View, thinned, tiny_copies
 from cvfinetune.kernels import arithmetic
-from cvfinetune.models import CrossEntropy, Model
+from cvfinetune.models import Model
 
 _MOST, _LEAST = 1.5, 0.375  # input sizes, over the weights' own
 _STEPS_DOWN = ((0.75, 1.0), (0.5, 0.4), (0.0, 0.0))  # down to this size, this share of the epochs
@@ -188,13 +188,13 @@ class Budget:
         optimizer = chainer.optimizers.AdamW(alpha=0).setup(model)
         for path, param in model.namedparams():
             param.update_rule.enabled = path.startswith(trained)
-        labels = model.xp.zeros(trial.batch_size, np.int32)
+        labels = model.device.send(self._photos.targets[[0] * trial.batch_size])
 
         def update() -> None:
             kept = thinned(example, trial.token_share, model.num_prefix_tokens)
             x = np.stack([kept] * trial.batch_size)
             logits = model(model.device.send(x), start=trial.first_trained)
-            optimizer.update(lambda: CrossEntropy()(logits, labels))
+            optimizer.update(lambda: model.task.loss()(logits, labels))
             float(model.clf_layer.b.array[0])  # waits for a GPU
 
         with globals_restored():

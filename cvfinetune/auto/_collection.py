@@ -4,8 +4,8 @@ import hashlib
 import json
 import logging
 import os
-from collections import Counter
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -25,33 +25,38 @@ from cvfinetune.errors import UserError, first_few
 from cvfinetune.features import content_digest
 from cvfinetune.inference import by_acquaintance, split_to_score
 from cvfinetune.options import FitOptions
+from cvfinetune.tasks import Classification, chosen_task, names_in
 
 _logger = logging.getLogger(__name__)
-_UNEQUAL = 4  # the largest class over the smallest
 
 
 class Collection:
     """`photos` train or validate. `given_val` marks the latter, if the user has named them.
 
     Attributes:
+        task: That of a fresh head for them.
+        targets: Of `photos`, encoded.
         test: The photos that are only scored, less those of `unknown` classes and the `unreadable`.
     """
 
-    def __init__(self, asked: FitOptions) -> None:
-        def columns(path: str) -> dict[str, str | None]:
-            """They are for whichever is a CSV, and are refused if neither is."""
-            has_table = any(map(os.path.isfile, [asked.photos, asked.test or ""]))
-            given = {"path_column": asked.path_column, "label_column": asked.label_column}
-            return {} if has_table and not os.path.isfile(path) else given
-
-        source = read_photos(asked.photos, **columns(asked.photos), group_column=asked.group)
+    def __init__(self, asked: FitOptions, as_released: bool = False) -> None:
+        task = chosen_task(asked)
+        # Columns are for whichever source has a table, and are refused if neither has.
+        choices = asked.reading() | {"task": task, "as_released": as_released}
+        source = read_photos(asked.photos, **choices, needs_table=not asked.test)
+        self.summary, self._files = source.summary(), list(source.files)
         self._root, val = source.image_folder, source.split_names.get(Role.VAL)
         self.test_name = os.path.join(asked.photos, source.split_names.get(Role.TEST, ""))
         test = source.photos(Role.TEST)
         if asked.test:
             if test:
                 _logger.warning("%s is left out in favour of --test.", self.test_name)
-            self.test_name, test = split_to_score(asked.test, **columns(asked.test))
+            choices |= {"group_column": None, "classes": source.class_names}
+            tested = read_photos(asked.test, **choices, needs_table=not source.tables)
+            self.test_name, test = split_to_score(tested)
+            self._files += tested.files
+        if asked.group and not source.tables:
+            raise UserError(f"--group names a column of a CSV, and {asked.photos} has none.")
         if val and asked.val_fraction:
             raise UserError(f"--val_fraction has no effect, since {val}/ validates.")
 
@@ -60,23 +65,35 @@ class Collection:
             source.validating_on(source.test_uuids), skip_bad=asked.skip_bad_images
         )
         trained, validated = (_in_order(learnt.photos(role)) for role in (Role.TRAIN, Role.VAL))
-        self.class_names = trained_classes([photo.label for photo in trained], asked.photos)
+        labels = [photo.label for photo in trained]
+        present = {name for label in labels for name in names_in(label)}
+        self.class_names = [name for name in source.class_names if name in present]
+        if isinstance(task, Classification):
+            self.class_names = trained_classes(self.class_names, asked.photos)
         rows = {name: row for row, name in enumerate(self.class_names)}
-        named = {*source.empty_classes, *(photo.label for photo in source.photos(Role.TRAIN))}
-        if empty := sorted(named - rows.keys()):
+        named = {name for photo in source.photos(Role.TRAIN) for name in names_in(photo.label)}
+        if empty := sorted({*source.empty_classes, *named} - rows.keys()):
             _logger.warning("Classes that are left out, having no photo: %s.", first_few(empty))
-        self.photos = trained + validated
-        self.labels = np.array([rows[photo.label] for photo in self.photos])
+        self.photos, self.task = trained + validated, task.for_training(labels, self.class_names)
+        self.targets = self.encoded(self.photos)
         self.given_val = [False] * len(trained) + [True] * len(validated) if val else None
 
         known, self.unknown = by_acquaintance(self.test_name, test, rows) if test else ([], {})
         bad = skipped_images([photo.path for photo in known], asked.skip_bad_images)
         self.test = _in_order([photo for n, photo in enumerate(known) if n not in bad])
-        self.unreadable = sorted(str(known[n].path) for n in bad)
-        _point_out_copies("validation", validated, trained)
-        _point_out_copies("test", self.test, self.photos)
-        counts = Counter(photo.label for photo in trained).values()
-        self.is_unequal = max(counts) >= _UNEQUAL * min(counts)
+        self.unreadable = sorted(map(str, [*learnt.skipped, *(known[n].path for n in bad)]))
+        self.trained_on = _copies("test", self.test, self.photos)
+        _copies("validation", validated, trained)
+        self.is_unequal = self.task.is_unequal(self.targets[: len(trained)])
+        self.training_paths = [photo.path for photo in trained]
+
+    def encoded(self, photos: list[Photo]) -> np.ndarray:
+        rows = {name: row for row, name in enumerate(self.class_names)}
+        return self.task.encode([self.task.truth(photo.label, rows) for photo in photos])
+
+    def inputs(self) -> list[Any]:
+        """The files that no output may replace."""
+        return [*self._files, *self.paths, *(photo.path for photo in self.test), *self.unreadable]
 
     @property
     def paths(self) -> list[Path]:
@@ -92,12 +109,11 @@ class Collection:
         return hashlib.sha256(json.dumps(rows).encode()).hexdigest()[:16]
 
     def annotations(self, is_val: np.ndarray) -> Annotations:
-        rows = zip(self.paths, self.labels.tolist(), is_val, strict=True)
-        samples = {
-            str(n): (path_from(self._root, path), label, not val)
-            for n, (path, label, val) in enumerate(rows)
-        }
-        return Annotations(self._root, samples, self.class_names)
+        samples, rows = {}, {name: row for row, name in enumerate(self.class_names)}
+        for n, ((path, label, _), val) in enumerate(zip(self.photos, is_val, strict=True)):
+            target = rows[label] if isinstance(label, str) else label
+            samples[str(n)] = path_from(self._root, path), target, not val
+        return Annotations(self._root, samples, self.class_names, task=self.task)
 
 
 def _in_order(photos: list[Photo]) -> list[Photo]:
@@ -107,7 +123,8 @@ def _in_order(photos: list[Photo]) -> list[Photo]:
     return [photo for _, _, photo in ordered]
 
 
-def _point_out_copies(kind: str, photos: list[Photo], seen: list[Photo]) -> None:
+def _copies(kind: str, photos: list[Photo], seen: list[Photo]) -> list[str]:
+    """The paths of those that are among the seen, of which it warns."""
     digests = {content_digest(photo.path) for photo in seen} if photos else set()
     if copies := [photo.path for photo in photos if content_digest(photo.path) in digests]:
         _logger.warning(
@@ -115,3 +132,4 @@ def _point_out_copies(kind: str, photos: list[Photo], seen: list[Photo]) -> None
             "such as %s.",
             *(kind, len(copies), copies[0]),
         )
+    return list(map(str, copies))

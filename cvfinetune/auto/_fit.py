@@ -9,6 +9,7 @@ from typing import Any
 import chainer
 
 from cvfinetune import kernels
+from cvfinetune._console import show
 from cvfinetune._ranks import launched_size, world
 from cvfinetune._seeding import globals_restored
 from cvfinetune._storage import RunFolder
@@ -17,11 +18,10 @@ from cvfinetune.auto._job import Job, gpu_precision
 from cvfinetune.auto._record import find_start
 from cvfinetune.auto._results import remove_trial_weights
 from cvfinetune.errors import UserError
-from cvfinetune.finetuner import claimed_output, resume_command, select_device
+from cvfinetune.finetuner import check_output, claimed_output, resume_command, select_device
 from cvfinetune.inference import Predictor, load
 from cvfinetune.kernels import require_gpu
-from cvfinetune.options import FitOptions
-from cvfinetune.training.extensions import show
+from cvfinetune.options import FitOptions, advises_keywords, flags_of
 
 _Path = str | os.PathLike[str]
 
@@ -30,6 +30,7 @@ class Stopped(SystemExit):
     """A signal came outside training, where all that a resumed run needs is on the disk."""
 
 
+@advises_keywords(*flags_of(FitOptions))
 def fit(photos: _Path, output: _Path | None = None, **options: Any) -> Predictor:
     """Train a good classifier on labelled photos, with nothing to tune.
 
@@ -44,7 +45,7 @@ def fit(photos: _Path, output: _Path | None = None, **options: Any) -> Predictor
 
     Examples:
         >>> model = fit("photos", "fitted", only_head=True)
-        18 photos in 3 classes...
+        photos: 18 photos in 3 classes...
         >>> model.class_names
         ['blue', 'green', 'red']
     """
@@ -62,8 +63,9 @@ def run_fit(asked: FitOptions, started: float) -> RunFolder:
     if record and folder.final.exists():
         if asked.test != record.request["test"]:
             raise UserError(f"The run in {folder.path} is finished. Score it with evaluate.")
-        record.check("photos", Collection(asked).fingerprint())
+        record.check("photos", Collection(asked, record.reading == 1).fingerprint())
         remove_trial_weights(folder)
+        folder.drop_replaced()
         show(f"The run in {folder.path} is finished.")
         return folder
     precisions = []
@@ -75,8 +77,11 @@ def run_fit(asked: FitOptions, started: float) -> RunFolder:
         job = Job(asked, device, record)
         with kernels.using_precision(job.precision, device.xp, deterministic=options.deterministic):
             show(f"Back end: {kernels.describe_backend(device.xp)}")
+            guarded = options, job.written, job.inputs, start.in_place
+            if options.given("output"):  # before a budget is timed
+                check_output(*guarded)
             record = job.checked(record) if record else job.new_record(started)
-            with claimed_output(options, start) as folder:
+            with claimed_output(*guarded) as folder:
                 output = type(options.output)(folder.path)
                 command = resume_command(dataclasses.replace(options, output=output), 1)
                 try:

@@ -24,6 +24,7 @@ class Record:
     selected_by: str
     tried: list[dict[str, Any]] = field(default_factory=list)
     chosen: str | None = None
+    reading: int = 1  # of layouts and deep pixels; 1 is that of release 1.0
     format: int = RECIPE_FORMAT
 
     @classmethod

@@ -1,24 +1,26 @@
 """The files of a finished `fit`."""
 
+import contextlib
+import dataclasses
 import json
-import shutil
 from typing import Any
 
 import numpy as np
 
 from cvfinetune import kernels
+from cvfinetune._console import show
 from cvfinetune._storage import RunFolder, write_text, write_yaml
 from cvfinetune.auto._collection import Collection
-from cvfinetune.auto._scores import Score, log_softmax
 from cvfinetune.auto._search import Candidate
 from cvfinetune.data import Photo, write_photos
 from cvfinetune.features import Features
-from cvfinetune.inference import Evaluation, judge, percent
+from cvfinetune.finetuner import write_photo_record
+from cvfinetune.inference import results_of
 from cvfinetune.kernels import arithmetic
 from cvfinetune.models import Classifier, Model, infer, save_weights
 from cvfinetune.report import write_report, write_scores
 from cvfinetune.runs import Run
-from cvfinetune.training.extensions import show
+from cvfinetune.tasks import Results
 
 
 def write_results(
@@ -34,42 +36,47 @@ def write_results(
     validated = [photo for photo, val in zip(photos.photos, is_val, strict=True) if val]
     score = chosen.score
     if arithmetic().precision != "fp32":
-        score = Score.of(_logits(model, validated, progress), score.labels, score.balanced)
+        logits = _logits(model, validated, progress)
+        score = photos.task.score(logits, photos.targets[is_val], photos.is_unequal)
+    model.task = score.task
     for param in model.clf_layer.params():  # so that every reader of the weights is calibrated
         param.array /= score.temperature
-    write_photos(folder.validation, validated)
-    metrics = _metrics("val", validated, score.logits, photos)
+    trained = [photo for photo, val in zip(photos.photos, is_val, strict=True) if not val]
+    write_photo_record(folder, trained, validated, photos.test)
+    write_photos(folder.validation, validated, photos.class_names)
+    results, metrics = _scored("val", model, validated, score.logits, photos)
     log = (
         Run(chosen.folder.path).log if chosen.folder else [{"epoch": 0, "iteration": 0, **metrics}]
     )
     write_text(folder.log, json.dumps(log, indent=4))
 
-    scored, logits = validated, score.logits
     about: dict[str, Any] = {"photos": "the validation split"}
     if photos.test:
-        scored, logits = photos.test, _logits(model, photos.test, progress)
+        logits = _logits(model, photos.test, progress)
+        results, of_test = _scored("test", model, photos.test, logits, photos)
+        metrics |= of_test
         about = {"photos": photos.test_name, "unknown": photos.unknown}
-        about["unreadable"] = photos.unreadable
-        metrics |= _metrics("test", scored, logits, photos)
-    about |= {"model": f"{model.model_type} at {model.preprocessing.size} px"}
+        about["trained_on"] = photos.trained_on
     about |= {"weights": str(folder.final), "log": log, "trials": Run(folder.path).trials}
-    evaluation = _evaluation(scored, logits, photos, **about)
+    results = dataclasses.replace(results, unreadable=photos.unreadable, **about)
     write_yaml(folder.evaluation, metrics)
-    write_scores(evaluation, folder.path)
-    write_report(evaluation, folder.report)
+    write_scores(results, folder)
+    write_report(results, folder.report, overwrite=True)  # the guard has seen it
     # Last, because it is what marks a run as finished.
     position = {name: log[-1][name] for name in ("epoch", "iteration")}
     save_weights(folder.final, Classifier(model), temperature=score.temperature, **position)
-    scores = ", ".join(f"{name} {percent(value)}" for name, value in evaluation.headline().items())
-    show("\n".join([*evaluation.notes(), f"{'Test' if photos.test else 'Validation'}: {scores}"]))
+    scores = ", ".join(map(" ".join, results.summary().items()))
+    show("\n".join([*results.notes(), f"{'Test' if photos.test else 'Validation'}: {scores}"]))
 
 
 def remove_trial_weights(folder: RunFolder) -> None:
     """A finished run needs only their logs and plots."""
     for trial in map(RunFolder, folder.trials.glob("*")):
-        shutil.rmtree(trial.checkpoints, ignore_errors=True)
-        for path in trial.path.glob("clf_*.npz"):
+        trial.remove_partial_files()
+        for path in (path for path in trial.files() if path.suffix == ".npz"):
             path.unlink()
+        with contextlib.suppress(OSError):
+            trial.checkpoints.rmdir()
 
 
 def _logits(model: Model, photos: list[Photo], progress: bool) -> np.ndarray:
@@ -80,23 +87,11 @@ def _logits(model: Model, photos: list[Photo], progress: bool) -> np.ndarray:
         return infer(model, features.stack([photo.path for photo in photos]), start=head.name)
 
 
-def _evaluation(
-    scored: list[Photo], logits: np.ndarray, among: Collection, **about: Any
-) -> Evaluation:
-    names = dict(enumerate(among.class_names))
-    rows = {name: row for row, name in names.items()}
-    pairs = zip(scored, logits, strict=True)
-    outcomes = [judge(str(photo.path), rows[photo.label], row, names) for photo, row in pairs]
-    about = dict.fromkeys(("model", "weights", "photos"), "") | about
-    return Evaluation(class_names=among.class_names, outcomes=outcomes, **about)
-
-
-def _metrics(
-    split: str, scored: list[Photo], logits: np.ndarray, photos: Collection
-) -> dict[str, float]:
-    evaluation = _evaluation(scored, logits, photos)
-    names = ("accuracy", "balanced_accuracy", "top5_accuracy", "calibration_error")
-    metrics = {name: getattr(evaluation, name) for name in names}
-    rows = np.searchsorted(photos.class_names, [photo.label for photo in scored])
-    metrics["loss"] = -float(log_softmax(logits)[np.arange(len(rows)), rows].mean())
-    return {f"{split}/main/{name}": value for name, value in metrics.items() if value is not None}
+def _scored(
+    split: str, model: Model, scored: list[Photo], logits: np.ndarray, among: Collection
+) -> tuple[Results, dict[str, float]]:
+    """Also their metrics, as a log names them."""
+    results = results_of(model, zip(scored, logits, strict=True))
+    loss = float(model.task.photo_losses(logits, among.encoded(scored)).mean())
+    metrics = results.metrics() | {"loss": loss}
+    return results, {f"{split}/main/{k}": v for k, v in metrics.items() if v is not None}

@@ -9,21 +9,19 @@ import numpy as np
 from tqdm import tqdm
 
 from cvfinetune import kernels
+from cvfinetune._console import show
 from cvfinetune._storage import RunFolder
 from cvfinetune.auto._collection import Collection
-from cvfinetune.auto._head import REGULARISATIONS, Head, Heads
 from cvfinetune.auto._plan import Trial
-from cvfinetune.auto._scores import Score
-from cvfinetune.auto._trial import LABEL_SMOOTHING, trial_options
+from cvfinetune.auto._trial import trial_options
 from cvfinetune.features import Features, View
 from cvfinetune.finetuner import Finetuner
 from cvfinetune.models import Model, Weights, infer
 from cvfinetune.optimizers import Diverged
 from cvfinetune.options import FitOptions
-from cvfinetune.training.extensions import show
+from cvfinetune.tasks import Head, Heads, Score
 
 _FEWEST_MISTAKES = 15  # with fewer left, validation could not show that a deeper trial pays
-_SHRINKAGE = 0.3
 
 
 @dataclass
@@ -39,7 +37,7 @@ class Candidate:
 
     def summary(self) -> dict[str, Any]:
         about = {"name": self.name, "trained": self.trained, "settings": self.settings}
-        return about | self.score.summary() | {"temperature": self.score.temperature}
+        return about | self.score.figures | {"temperature": self.score.temperature}
 
 
 @dataclass
@@ -56,14 +54,15 @@ class Search:
     def candidates(self, features: np.ndarray, trials: list[Trial]) -> Iterator[Candidate]:
         """`features` are what the head reads of each photo."""
         heads = self._heads(features)
-        fitted = [(heads.logistic(each), each._asdict()) for each in REGULARISATIONS]
+        fitted = [(heads.solved(each), each._asdict()) for each in heads.regularisations]
         self.best = self._with_best_head("head", "the head", fitted, features)
         yield self.best
-        if trials:  # training from this head ends better than from a logistic one
-            heads.discriminant(_SHRINKAGE, LABEL_SMOOTHING).put_into(self.model)
+        if trials:
+            heads.to_train(self.model.task.smoothing).put_into(self.model.clf_layer)
         del heads
         for trial in trials:
-            if trial is not trials[0] and self.best.score.mistakes.sum() < _FEWEST_MISTAKES:
+            mistakes = self.best.score.mistakes
+            if trial is not trials[0] and mistakes is not None and sum(mistakes) < _FEWEST_MISTAKES:
                 show("Too few mistakes are left to show whether a deeper trial would pay.")
                 return
             try:
@@ -91,14 +90,17 @@ class Search:
 
         # The trained head has seen only thinned tokens, and features that kept changing.
         self._recompute(features, trial)
-        own, settings = Head.of(self.model), dataclasses.asdict(trial) | {"steps": updates}
-        refitted = self._heads(features).discriminant(_SHRINKAGE, LABEL_SMOOTHING)
+        own, settings = (
+            Head.of(self.model.clf_layer),
+            dataclasses.asdict(trial) | {"steps": updates},
+        )
+        refitted = self._heads(features).to_train(self.model.task.smoothing)
         fitted = [
             (refitted, settings | {"head": "refitted"}),
             (own, settings | {"head": "trained"}),
         ]
         candidate = self._with_best_head(trial.name, trained, fitted, features)
-        own.put_into(self.model)  # a deeper trial goes on from here
+        own.put_into(self.model.clf_layer)  # a deeper trial goes on from here
         return dataclasses.replace(candidate, folder=folder)
 
     def _recompute(self, features: np.ndarray, trial: Trial) -> None:
@@ -117,7 +119,9 @@ class Search:
 
     def _heads(self, features: np.ndarray) -> Heads:
         train, photos = ~self.is_val, self.photos
-        return Heads(self.model, features[train], photos.labels[train], photos.is_unequal)
+        return photos.task.heads(
+            self.model, features[train], photos.targets[train], photos.is_unequal
+        )
 
     def _with_best_head(
         self,
@@ -127,9 +131,11 @@ class Search:
         features: np.ndarray,
     ) -> Candidate:
         """The first head, unless validation clearly prefers another."""
-        x, labels = features[self.is_val], self.photos.labels[self.is_val]
-        scores = [Score.of(head(x), labels, self.photos.is_unequal) for head, _ in fitted]
+        x, targets = features[self.is_val], self.photos.targets[self.is_val]
+        scores = [
+            self.photos.task.score(head(x), targets, self.photos.is_unequal) for head, _ in fitted
+        ]
         n = int(np.argmax([score.clear_gain(scores[0]) for score in scores]))
         head, settings = fitted[n]
-        head.put_into(self.model)
+        head.put_into(self.model.clf_layer)
         return Candidate(name, trained, settings, scores[n], Weights.of_model(self.model))

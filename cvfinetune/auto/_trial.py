@@ -6,8 +6,6 @@ from cvfinetune.auto._plan import Trial
 from cvfinetune.models import Model
 from cvfinetune.options import FitOptions, Options
 
-LABEL_SMOOTHING = 0.1
-
 
 def trial_options(
     asked: FitOptions, trial: Trial, model: Model, output: Path, balanced: bool
@@ -22,6 +20,7 @@ def trial_options(
         resume_options="given",  # on another device, the precision may have to change
         overwrite=False,
         weights=None,
+        pooling=None,
         input_size=model.preprocessing.size,
         epochs=trial.epochs,
         batch_size=trial.batch_size,
@@ -31,7 +30,7 @@ def trial_options(
         decay=0.01,
         schedule="one_cycle",
         cycle_shape="cosine",
-        label_smoothing=LABEL_SMOOTHING,
+        label_smoothing=model.task.smoothing,
         class_weights="balanced" if balanced else None,
         freeze=[f"/model/{link}/" for link in frozen],
         cache_features=trial.cached,

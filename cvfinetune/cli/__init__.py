@@ -1,12 +1,15 @@
 """The `cvfinetune` command."""
 
 import argparse
+import errno
 import importlib
-import os
 import sys
 from collections.abc import Sequence
 
 import cvfinetune
+from cvfinetune._console import silence
+from cvfinetune.cli._shared import COMMAND
+from cvfinetune.errors import UserError
 
 __all__ = ["main"]
 
@@ -19,7 +22,7 @@ _COMMANDS = {
     "compare": "put runs and sweeps side by side, with their noise",
     "predict": "name the likeliest classes of photos",
     "evaluate": "score a model on labelled photos, and write a report",
-    "export": "write a model as ONNX",
+    "export": "write a model as ONNX, or as a folder for timm or transformers",
     "check": "find unreadable files, duplicates, and tiny or empty classes",
     "models": "list the families of backbones, each with one to start from",
     "cache": "show or clear the feature cache",
@@ -36,10 +39,20 @@ def main(argv: Sequence[str] | None = None) -> None:
     for name, summary in _COMMANDS.items():
         commands.add_parser(name, help=summary, add_help=False)
     command = parser.parse_args(argv[:1]).command
+    module = importlib.import_module(f"{__name__}._{command.replace('-', '_')}")
     try:
-        importlib.import_module(f"{__name__}._{command.replace('-', '_')}").main(argv[1:])
+        with COMMAND:
+            module.main(argv[1:])
+        sys.stdout.flush()
     except KeyboardInterrupt:
         sys.exit(130)
     except BrokenPipeError:  # as after `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes at exit
+        silence(sys.stdout)
         sys.exit(1)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        silence(sys.stdout)
+        raise UserError(
+            f"Cannot write {error.filename or 'the output'}: {error.strerror}."
+        ) from error

@@ -4,6 +4,7 @@ import sys
 
 from cvfinetune.cli._shared import Parser, show
 from cvfinetune.errors import UserError
+from cvfinetune.options import FLAGS, Options
 
 
 def main(argv: list[str]) -> None:
@@ -14,24 +15,25 @@ def main(argv: list[str]) -> None:
         help="a folder with train/ and val/; class folders or CSVs, one for each split and "
         "training first; or a data.yml and the name of a data set in it",
     )
-    parser.add_columns()
+    parser.add_reading("task", "value_range")
     args = parser.read(argv)
     from cvfinetune.data import DataConfig, check_photos, read_photos
+    from cvfinetune.tasks import chosen_task
 
     sources = args.photos
     if sources[0].lower().endswith((".yml", ".yaml")):
         if len(sources) not in (2, 3):
             parser.error(f"name one data set after {sources[0]}")
         sources = [DataConfig.read(sources[0]).dataset(*sources[1:])]
-    columns = {"path_column": args.path_column, "label_column": args.label_column}
-    read = [read_photos(source, **columns) for source in sources]
+    options = Options(model_type="none", **{k: v for k, v in vars(args).items() if k in FLAGS})
+    choices = options.reading() | {"task": chosen_task(options), "needs_table": len(sources) == 1}
+    read = [read_photos(sources[0], **choices)]
+    read += [read_photos(each, **choices, classes=read[0].class_names) for each in sources[1:]]
     if not any(annotations.uuids for annotations in read):
         raise UserError(f"There are no photos in {' '.join(args.photos)}.")
     for annotations in read:
-        for role, name in annotations.split_names.items():
-            labels = list(map(annotations.label, annotations.uuids_in(role)))
-            show(f"{name}: {len(labels):,} photos in {len(set(labels)):,} classes")
-    findings = check_photos(read)
+        show(annotations.summary())
+    findings = check_photos(read, args.value_range and tuple(args.value_range))
     for finding in findings:
         show("\n  ".join([f"\n{finding.title}: {len(finding.cases):,}", *finding.cases]))
     if not findings:

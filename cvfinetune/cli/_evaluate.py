@@ -16,19 +16,19 @@ def main(argv: list[str]) -> None:
     parser.add_argument(
         "--output", "-o", default="scores", help="the folder for report.html (default: scores)"
     )
-    parser.add_columns()
+    parser.add_reading()
     parser.add_argument("--skip_bad_images", action="store_true", help="leave out unreadable ones")
+    parser.add_overwrite()
     args = parser.read(argv)
+    from cvfinetune._storage import Outputs, RunFolder
     from cvfinetune.report import write_report, write_scores
 
-    evaluation = load(args).evaluate(
-        args.photos,
-        path_column=args.path_column,
-        label_column=args.label_column,
-        skip_bad=args.skip_bad_images,
-    )
-    show(str(evaluation))
-    folder = Path(args.output).expanduser()
-    write_scores(evaluation, folder)
-    write_report(evaluation, folder / "report.html")
-    show(f"\nThe report is {folder / 'report.html'}")
+    model, folder = load(args), RunFolder(Path(args.output).expanduser())
+    choices = {name: vars(args)[name] for name in ("path_column", "label_column", "images")}
+    photos = model.labelled(args.photos, args.label_separator, **choices)
+    inputs = *model.files(), *photos.files, *map(photos.image_path, photos.uuids)
+    Outputs(folder.kinds_of_scores(), args.overwrite, "-o").check(inputs)
+    results = model.evaluate(photos, skip_bad=args.skip_bad_images)
+    write_scores(results, folder)
+    write_report(results, folder.report, overwrite=True)
+    show(f"{results}\n\nThe report is {folder.report}")

@@ -1,15 +1,19 @@
 """What the commands that use a trained model have in common."""
 
 import argparse
-import re
+import contextlib
 import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from cvfinetune.options import FLAGS, Flag
+from cvfinetune._console import printable
+from cvfinetune.options import FLAGS, Flag, advising, in_flags
 
 if TYPE_CHECKING:
     from cvfinetune.inference import Predictor
+
+COMMAND = contextlib.ExitStack()
+"""What lasts until the running command ends."""
 
 
 class Parser(argparse.ArgumentParser):
@@ -31,15 +35,22 @@ class Parser(argparse.ArgumentParser):
             names, details = flag.argument(name)
             groups[flag.group].add_argument(*names, **details)
 
-    def add_columns(self) -> None:
-        self.add_flags({name: FLAGS[name] for name in ("path_column", "label_column")})
+    def add_reading(self, *more: str) -> None:
+        """The flags that say how labelled photos are read."""
+        names = "path_column", "label_column", "images", "label_separator", *more
+        self.add_flags({name: FLAGS[name] for name in names})
+
+    def add_overwrite(self) -> None:
+        help = "also replace files that are no earlier output, but never an input"
+        self.add_argument("--overwrite", action="store_true", help=help)
 
     def read(self, argv: list[str]) -> argparse.Namespace:
-        """Parse, and send log messages to the terminal."""
+        """Parse, and send log messages to the terminal. From here on they name only our flags."""
         args = self.parse_intermixed_args(argv)
         from cvfinetune.parser import configure_messages  # late, so that --help is quick
 
         configure_messages(args.debug)
+        COMMAND.enter_context(advising(in_flags(vars(args))))
         return args
 
 
@@ -50,7 +61,5 @@ def load(args: argparse.Namespace) -> "Predictor":
 
 
 def show(text: str) -> None:
-    """Print names from other people's files: the terminal neither chokes on them nor obeys them."""
-    text = re.sub(r"[\0-\t\x0b-\x1f\x7f-\x9f]", lambda control: repr(control[0])[1:-1], text)
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding))
+    """Print a result. Unlike a message, it is an error if it cannot be written."""
+    print(printable(text, sys.stdout))

@@ -68,7 +68,7 @@ class Groups(_Sets):
         for _, _, a, b in links:
             if labels[a] == labels[b]:
                 chains.join(a, b)
-        longest = {label: 0 for label in self.totals}
+        longest = dict.fromkeys(self.totals, 0)
         for label, size in zip(labels, chains.sizes, strict=True):
             longest[label] = max(longest[label], size)
         most_mixed = max(_MIXED_SHARE * len(labels), _SHORT_BURST)

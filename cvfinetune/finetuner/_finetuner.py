@@ -24,9 +24,11 @@ from cvfinetune.data import (
     ImageDataset,
     Loader,
     Role,
+    Source,
     check_images,
     check_splits,
-    read_annotations,
+    find_value_range,
+    point_out_blank,
     read_for_training,
     write_photos,
 )
@@ -45,8 +47,18 @@ from cvfinetune.finetuner._start import (
 from cvfinetune.finetuner._starting_model import find_weights, set_up, side
 from cvfinetune.models import Classifier, Model, ModelFactory, Weights
 from cvfinetune.optimizers import LossScale, Mixing, Update
-from cvfinetune.options import JITTERS, Options, own_flags, stored_form
-from cvfinetune.tasks import CrossEntropy, hinge
+from cvfinetune.options import (
+    FLAGS,
+    JITTERS,
+    Options,
+    advising,
+    in_flags,
+    in_keywords,
+    own_flags,
+    stored_form,
+)
+from cvfinetune.preprocessing import ValueRange
+from cvfinetune.tasks import Classification, CrossEntropy, chosen_task, hinge
 from cvfinetune.training import Evaluator, Trainer
 
 _logger = logging.getLogger(__name__)
@@ -117,14 +129,16 @@ class Finetuner:
         self.trainer_cls = trainer_cls
 
         self.opts = argparse.Namespace(**vars(opts)) if isinstance(opts, Options) else opts
-        self.options = Options.of(self.opts)
+        self._spelling = (in_keywords if isinstance(opts, Options) else in_flags)(FLAGS)
         self._settled: set[str] = set()
-        self._take(photos, weights)
-        self._ranks = _machine.join_ranks(self.options, mpi, comm)
-        self.device = _machine.select_device(self.options, self._ranks, self.options.precision)
-        self._cores = _feeding.cores_of_rank(self._ranks)
-        self._start = self._ranks.from_first(self._plan_start)
-        self._settle(**self._start.settled)
+        with advising(self._spelling):
+            self.options = Options.of(self.opts)
+            self._take(photos, weights)
+            self._ranks = _machine.join_ranks(self.options, mpi, comm)
+            self.device = _machine.select_device(self.options, self._ranks, self.options.precision)
+            self._cores = _feeding.cores_of_rank(self._ranks)
+            self._start = self._ranks.from_first(self._plan_start)
+            self._settle(**self._start.settled)
         with self._computing():
             self._assemble()
 
@@ -136,7 +150,8 @@ class Finetuner:
     @property
     def n_classes(self) -> int:
         """The rows of a fresh head."""
-        return self.annotations.n_classes + self.options.label_shift * self._has_own_dataset
+        is_shifted = self._has_own_dataset and "label_shift" not in self.task.refuses
+        return self.annotations.n_classes + self.options.label_shift * is_shifted
 
     @property
     def prepare(self) -> Any:
@@ -150,13 +165,12 @@ class Finetuner:
             annotations = self._given_photos
         elif not options.data:
             raise UserError("There are no photos. Give `photos`, or `data` in the options.")
-        elif options.dataset:
-            for name in options.changed("path_column", "label_column", "group"):
-                _logger.warning("--%s has no effect: the entry in data.yml names columns.", name)
-            annotations = read_annotations(self.data_config.dataset(options.dataset, options.parts))
         else:
-            columns = {"path_column": options.path_column, "label_column": options.label_column}
-            annotations = read_for_training(options.data, **columns, group_column=options.group)
+            source: Source = options.data
+            choices = options.reading() | {"task": self.task, "as_released": self._as_released}
+            if options.dataset:
+                source = self.data_config.dataset(options.dataset, options.parts)
+            annotations = read_for_training(source, **choices)
         return check_images(annotations, skip_bad=options.skip_bad_images)
 
     def new_model(self) -> Model:
@@ -248,6 +262,7 @@ class Finetuner:
             self._settle(output=type(options.output)(trainer.out))
             stored = stored_form(self.opts, self.options)
             trainer.run_record |= {"options": stored, "data": self._data_record()}
+            trainer.run_record["reading"] = 1 if self._as_released else 2
             trainer.resume_command = trainer.resume_command or self._resume_command()
             if self._held_out:
                 trainer.run_record["held_out"] = self._held_out.uuids
@@ -275,6 +290,10 @@ class Finetuner:
         self._given_model = weights if isinstance(weights, Model) else None
         if self._given_photos:
             check_splits(self._given_photos, "`photos`")
+            task = self._given_photos.task.name
+            if self.options.given("task") and self.options.task != task:
+                raise UserError(f"`photos` were read for {task}, and --task is another.")
+            self._settle(task=task)
         if photos is not None:
             self._settle(data=None if self._given_photos else photos, dataset=None)
         if weights is not None:
@@ -286,8 +305,10 @@ class Finetuner:
         options = self.options
         path = options.dataset and options.data
         self.data_config = DataConfig.read(path) if path else DataConfig({}, "data.yml")
-        self.annotations = whole = self._ranks.first_on_each_machine(self._read_data)
-        self.all_photos = whole
+        self.task = chosen_task(options)
+        self.annotations = self.all_photos = whole = self._read_as_begun()
+        _logger.info("%s", whole.summary())
+        self._value_range = self._ranks.from_first(self._find_value_range)
         self._holds_out = must_hold_out(whole, options)
         if options.given("output") and self._holds_out and not options.only_eval:
             self._ranks.from_first(self._check_output)  # before features are computed
@@ -299,17 +320,18 @@ class Finetuner:
         if self._start.checkpoint:
             check_same_data(self.options, self._start.checkpoint, self._data_record())
         seed_globals(self.options.seed or 0, Stream.INITIAL_WEIGHTS)
-        smoothing = self.options.label_smoothing
-        self._loss: Any = hinge if self.options.l1_loss else self._cross_entropy(smoothing)
+        loss = self._cross_entropy if self.task.loss is CrossEntropy else self.task.loss
+        self._loss: Any = hinge if options.l1_loss else loss(options.label_smoothing)
         self._make_parts()
+        self._point_out_pixels()
         _feeding.send_bytes(self.updater, self.train_iter, self.device)
         _feeding.send_bytes(self.evaluator, self.val_iter, self.device)
         name = options.dataset or options.data
         _logger.info(
-            "%s at %d px%s: %d classes, %d training and %d validation images, seed %d",
+            "%s at %d px%s: %d %s, %d training and %d validation images, seed %d",
             *(self.options.model_type, self.options.input_size, f" on {name}" if name else ""),
-            *(self.annotations.n_classes, len(self.train_data), len(self.val_data)),
-            self.options.seed,
+            *(self.annotations.n_classes, self.task.noun),
+            *(len(self.train_data), len(self.val_data), self.options.seed),
         )
         ranks = f", on each of {self._ranks.size} ranks" if self._ranks.size > 1 else ""
         _logger.info("Back end: %s%s", kernels.describe_backend(self.device.xp), ranks)
@@ -321,6 +343,27 @@ class Finetuner:
     def _resume_command(self) -> str | None:
         is_ours = "resume" not in own_flags(vars(self.opts))
         return resume_command(self.options, self._ranks.size) if is_ours else None
+
+    def _read_as_begun(self) -> Annotations:
+        """Release 1.0 read some layouts otherwise. A run that it began goes on with that reading."""
+        run = self._start.checkpoint.meta["run"] if self._start.checkpoint else None
+        self._as_released = bool(run and run.get("reading", 1) == 1)
+        return self._ranks.first_on_each_machine(self._read_data)
+
+    def _find_value_range(self) -> ValueRange | None:
+        if not self._heeds_value_range:
+            for _ in self.options.changed("value_range"):
+                raise UserError(f"--value_range has no effect on {self.dataset_cls.__name__}.")
+        elif not (self._keeps_head or self.options.value_range):
+            return find_value_range(self._training_paths)
+        return None
+
+    def _point_out_pixels(self) -> None:
+        if value_range := self.model.preprocessing.value_range:
+            _logger.info("Pixels from %g to %g are black to white (--value_range).", *value_range)
+        is_new = not self._start.checkpoint and self._given_model is None
+        if is_new and self._heeds_value_range and self._ranks.is_first:
+            point_out_blank(self._training_paths, value_range)
 
     def _read_data(self) -> Annotations:
         return self.read_annotations()
@@ -336,7 +379,7 @@ class Finetuner:
         seed_globals(self.options.seed or 0, Stream.INITIAL_WEIGHTS)
         model = self.new_model()
         weights = self._find_weights(chainer.Chain(model=model))
-        set_up(model, weights, self.options, crop=self._crops_centre(model))
+        set_up(model, weights, self.options, **self._of_images(model, held_out=True))
         model.to_device(self.device)
         return self._ranks.from_first(lambda: HeldOut.drawn(self.annotations, model, self.options))
 
@@ -346,6 +389,7 @@ class Finetuner:
         self._use_split(tested)
         try:
             self.val_data = self.new_dataset("test")
+            self._pass_value_range(self.val_data)
             self.val_iter = self._iterator_of_run(self.val_data, train=False)
             evaluator = self.new_evaluator()
             evaluator.name, self.clf.cached_stage = "test", None
@@ -359,7 +403,7 @@ class Finetuner:
         self.model = self.new_model()
         self.clf = self.new_classifier()
         head = {"keep_head": self._keeps_head, "strict": self._loads_strictly}
-        images = {"crop": self._crops_centre(self.model), "built_in": not self._has_own_dataset}
+        images = self._of_images(self.model)
         set_up(self.clf, self._find_weights(self.clf), self.options, **head, **images)
         self._settle_sizes()
         self._make_datasets()
@@ -369,6 +413,14 @@ class Finetuner:
         self._make_optimizer()
         self.updater = self.new_updater()
         self.evaluator = self.new_evaluator()
+
+    def _of_images(self, model: Model, held_out: bool = False) -> dict[str, Any]:
+        """The keywords of `set_input`. Our own code reads the photos that it holds out."""
+        value_range = self._value_range
+        if held_out and self._keeps_head:
+            value_range = find_value_range(self._training_paths)
+        built_in = held_out or not self._has_own_dataset
+        return {"crop": self._crops_centre(model), "built_in": built_in, "value_range": value_range}
 
     def _iterator_of_run(self, dataset: Any, train: bool) -> Any:
         return self.new_iterator(dataset, train=train)
@@ -389,12 +441,19 @@ class Finetuner:
     def _make_datasets(self) -> None:
         own = self.dataset_cls if self._has_own_dataset else None
         _effects.check_data_options(self.options, self.model, own, self._keeps_head)
+        _rows.settle_task(self.model, self.annotations, self._keeps_head, encodes=not own)
         self._rows = list(range(len(self.annotations.class_names)))
         if self._keeps_head and not own:
             shift = self.options.label_shift
             self._rows = _rows.rows_in_loaded_head(self.model, self.annotations, shift)
         self.train_data = self.new_dataset("train")
         self.val_data = self.new_dataset("test")
+        self._pass_value_range(self.train_data, self.val_data)
+
+    def _pass_value_range(self, *datasets: Any) -> None:
+        if self._has_own_dataset and (value_range := self.model.preprocessing.value_range):
+            for dataset in (each for each in datasets if hasattr(each, "value_range")):
+                dataset.value_range = value_range
 
     def _dataset_kwargs(self, subset: str) -> dict[str, Any]:
         options = self.options
@@ -407,13 +466,16 @@ class Finetuner:
             jitters = (getattr(options, name) for name in JITTERS)
             augment = Augmentation(options.augmentations, *jitters) if subset == "train" else None
             kwargs = {"prepare": self.model.preprocessing, "augment": augment, "rows": self._rows}
+            if not isinstance(self.task, Classification):  # an older subclass takes no task
+                kwargs["task"] = self.model.task
         return kwargs | (self.dataset_kwargs_factory(subset) if self.dataset_kwargs_factory else {})
 
     def _finish_classifier(self) -> None:
         self._name_rows()
         if self.options.class_weights:
-            names = self.model.class_names
-            self._loss.class_weights = _rows.balanced_weights(self.annotations, names)
+            self._loss.class_weights = _rows.balanced_weights(self.annotations, self.model)
+        if self.options.drop_path:
+            self.model.set_drop_path(self.options.drop_path)
         _effects.check_loss_options(self.options, self.clf, self._loss)
         _effects.check_precision(self.options, self.model, self.device.xp)
         _optimizer.adapt(self.clf, self.options)
@@ -421,7 +483,7 @@ class Finetuner:
 
     def _name_rows(self) -> None:
         model, annotations = self.model, self.annotations
-        if type(self.train_data) is ImageDataset:
+        if type(self.train_data) is ImageDataset or not isinstance(self.task, Classification):
             _rows.name_rows(model, annotations, dict(enumerate(self._rows)))
         elif not self._start.checkpoint:
             rows = _rows.observed_rows(self.train_data, annotations, model.n_classes)
@@ -481,14 +543,23 @@ class Finetuner:
             )
             if self._held_out and not (self._start.checkpoint and folder.split.exists()):
                 self._held_out.write(folder.split)
-            if not self.options.dataset or self.annotations.entry.root.is_file():  # for `evaluate`
-                write_photos(folder.validation, self.annotations.photos(Role.VAL))
+            if not options.dataset or self.annotations.tables:  # for `evaluate`
+                names = self.annotations.class_names
+                write_photos(folder.validation, self.annotations.photos(Role.VAL), names)
         return str(folder.path)
 
     @property
     def _has_own_dataset(self) -> bool:
         """Whether the dataset is a script's own, which gets the arguments that 0.12 gave."""
         return not issubclass(self.dataset_cls, ImageDataset)
+
+    @property
+    def _heeds_value_range(self) -> bool:
+        return not self._has_own_dataset or hasattr(self.dataset_cls, "value_range")
+
+    @property
+    def _training_paths(self) -> list[Path]:
+        return list(map(self.all_photos.image_path, self.all_photos.train_uuids))
 
     @property
     def _keeps_head(self) -> bool:
@@ -515,5 +586,7 @@ class Finetuner:
         vars(self.opts).update({name: getattr(self.options, name) for name in values})
         self._settled |= values.keys()
 
-    def _computing(self) -> contextlib.AbstractContextManager[None]:
-        return _machine.computing(self.options, self.device, self._ranks)
+    @contextlib.contextmanager
+    def _computing(self) -> Iterator[None]:
+        with advising(self._spelling), _machine.computing(self.options, self.device, self._ranks):
+            yield

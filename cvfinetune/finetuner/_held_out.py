@@ -39,7 +39,7 @@ class HeldOut:
         features = Features(model, model.feature_stage, progress=not options.no_progress)
         vectors = features.stack([photo.path for photo in photos])
         fraction, seed = options.val_fraction or usual_fraction(len(photos)), options.seed or 0
-        return cls(whole, hold_out(photos, vectors, fraction, seed))
+        return cls(whole, hold_out(photos, vectors, fraction, seed, whole.task))
 
     @classmethod
     def saved(cls, whole: Annotations, uuids: list[str]) -> "HeldOut":

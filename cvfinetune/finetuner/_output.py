@@ -47,7 +47,7 @@ def check_output(options: Options, written: Written, inputs: Inputs, in_place: b
     folder = RunFolder(options.output)
     kinds = written(folder)
     if in_place:  # these are the run's, also if they are damaged, or were given as --config
-        kinds = {p: kind for p, kind in kinds.items() if p != folder.log and p.parent != folder.meta}
+        kinds = {p: k for p, k in kinds.items() if p != folder.log and p.parent != folder.meta}
     elif not options.only_eval:
         kinds = dict.fromkeys(folder.files(), lambda _: True) | kinds
     (outputs := Outputs(kinds, options.overwrite, "-o")).check(inputs())
@@ -58,7 +58,7 @@ def check_output(options: Options, written: Written, inputs: Inputs, in_place: b
 def claimed_output(
     options: Options, written: Written, inputs: Inputs, in_place: bool
 ) -> Iterator[RunFolder]:
-    """Lock the output folder for the block. A run that it replaces goes when the block ends well."""
+    """Lock the output folder for the block. A run that it replaces goes if the block ends well."""
     with contextlib.ExitStack() as stack:
         for output in [options.output] if in_place else free_outputs(options, written):
             folder = RunFolder(output)

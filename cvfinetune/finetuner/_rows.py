@@ -1,17 +1,16 @@
 """Which row of the head stands for which class."""
 
 import logging
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
 
 from cvfinetune._seeding import globals_restored
-from cvfinetune.data import Annotations, ImageDataset
+from cvfinetune.data import Annotations, ImageDataset, Role
 from cvfinetune.errors import UserError, first_few
 from cvfinetune.models import Model
-from cvfinetune.tasks import check_label
+from cvfinetune.tasks import Classification, check_label
 
 _logger = logging.getLogger(__name__)
 
@@ -72,13 +71,27 @@ def name_rows(model: Model, annotations: Annotations, rows: dict[int, int]) -> N
             )
 
 
-def balanced_weights(annotations: Annotations, names: Sequence[str | None] | None) -> list[float]:
-    """For each row, images / (classes x the images of its class)."""
-    if names is None:
+def settle_task(model: Model, annotations: Annotations, keeps_head: bool, encodes: bool) -> None:
+    """A fresh head learns the photos' task. `encodes` says that our code makes the targets."""
+    task, names = annotations.task, annotations.class_names
+    if not keeps_head:
+        targets = [photo.label for photo in annotations.photos(Role.TRAIN)]
+        model.task = task.for_training(targets, names) if encodes else task
+    elif model.task.name != task.name:
+        raise UserError(
+            f"The loaded head is for --task {model.task.name}, and not {task.name}. Give that "
+            "task, or take a fresh head with --weights."
+        )
+    elif not isinstance(task, Classification) and model.n_classes != len(names):
+        raise _other_classes(f"has {model.n_classes} rows for {len(names)} {task.noun}")
+
+
+def balanced_weights(annotations: Annotations, model: Model) -> list[float] | None:
+    if model.class_names is None:
         raise UserError("--class_weights needs a Dataset whose labels follow the classes.")
-    uuids = annotations.train_uuids
-    counts = Counter[str | None](annotations.class_names[annotations.label(uuid)] for uuid in uuids)
-    return [len(uuids) / len(counts) / counts[name] if name in counts else 1.0 for name in names]
+    task, rows = model.task, {str(name): row for row, name in enumerate(model.class_names)}
+    truths = [task.truth(photo.label, rows) for photo in annotations.photos(Role.TRAIN)]
+    return task.balancing(task.encode(truths), model.n_classes)
 
 
 def _numbers(example: Any) -> list[int]:

@@ -6,13 +6,15 @@ import os
 from typing import Any
 
 import chainer
+import numpy as np
 
-from cvfinetune._storage import read_checkpoint, state_of
+from cvfinetune._storage import RunFolder, read_checkpoint, state_of
 from cvfinetune.data import DataConfig
 from cvfinetune.errors import UserError, first_few
 from cvfinetune.models import Model, Weights, download_weights, select
 from cvfinetune.options import InferredSize, Options
-from cvfinetune.preprocessing import Preprocessing
+from cvfinetune.preprocessing import Preprocessing, ValueRange
+from cvfinetune.runs import Run
 
 _logger = logging.getLogger(__name__)
 _RECIPES = {
@@ -28,19 +30,28 @@ def set_up(
     *,
     keep_head: bool = False,
     strict: bool = False,
-    crop: bool = False,
-    built_in: bool = True,
+    **images: Any,
 ) -> None:
     """Give a new model, or the classifier around it, its weights and then its preprocessing."""
     if weights:
         weights.load_into(target, keep_head=keep_head, strict=strict or options.load_strict)
-    set_input(target, weights, options, crop=crop, built_in=built_in)
+    set_input(target, weights, options, keep_head=keep_head, **images)
 
 
 def set_input(
-    target: chainer.Link, weights: Weights | None, options: Options, *, crop: bool, built_in: bool
+    target: chainer.Link,
+    weights: Weights | None,
+    options: Options,
+    *,
+    keep_head: bool,
+    crop: bool = False,
+    built_in: bool = True,
+    value_range: ValueRange | None = None,
 ) -> None:
-    """`built_in` says that our code reads the images, and not a script's own Dataset."""
+    """`built_in` says that our code reads the images, and not a script's own Dataset.
+
+    `value_range` is what the training photos suggest. A head that is kept keeps its own.
+    """
     for name in getattr(target, "model_names", ["model"]):
         model = target if isinstance(target, Model) else getattr(target, name)
         stored = model.preprocessing
@@ -48,15 +59,19 @@ def set_input(
         if built_in and weights and weights.source.endswith(".ckpt.npz"):
             stored = dataclasses.replace(stored, mean=(0.5,) * 3, std=(0.5,) * 3)
         recipe = _RECIPES.get(options.prepare_type, stored)
+        scale: Any = options.value_range or (stored.value_range if keep_head else value_range)
         model.preprocessing = dataclasses.replace(
             recipe.as_bgr() if options.swap_channels else recipe,
             size=side(options.input_size, model, inferred=stored.size),
             framing="crop" if crop else recipe.framing,
             reduced_decode=built_in,
             mirror=stored.mirror or (options.legacy_mirror and not options.swap_channels),
+            value_range=scale,
         )
-        if options.changed("pooling"):
+        if options.given("pooling"):
             model.set_pooling(options.pooling)
+        elif not keep_head and model.pooling == "pretrained":  # so that it can go back to PyTorch
+            model.use_plain_head()
 
 
 def side(size: Any, model: Model, inferred: int) -> int:
@@ -79,13 +94,30 @@ def find_weights(
 
 def _whole(options: Options, config: DataConfig | None, model: Model) -> Weights:
     if path := options.load or options.weights:
-        return Weights.read(path)
+        return _to_train_from(path) if RunFolder(path).results() else Weights.read(path)
     named = config.weights_path(options.model_type, options.pretrained_on) if config else None
     if named is not None:
         if named.exists() or options.pretrained_on != "imagenet" or not model.hub_id:
             return Weights.read(named)
         _logger.warning("%s does not exist. Using %s from the hub.", named, model.hub_id)
     return download_weights(model)
+
+
+def _to_train_from(path: str) -> Weights:
+    """A run's last checkpoint, if it has one. `predict` prefers the weights that the run chose."""
+    folder, predicting = RunFolder(path), Run(path).weights
+    checkpoints = folder.all_checkpoints()
+    weights = Weights.of_archive(path, read_checkpoint(path)) if checkpoints else Weights.read(path)
+    _logger.info("Starting from %s.", checkpoints[0] if checkpoints else predicting)
+    if checkpoints and predicting not in checkpoints:
+        chosen = Weights.read(predicting).arrays
+        if not all(np.allclose(array, weights.arrays.get(key, 0)) for key, array in chosen.items()):
+            _logger.warning(
+                "These are the last epoch's weights. predict takes %s, from the best epoch. To "
+                "start from that file, name it.",
+                predicting,
+            )
+    return weights
 
 
 def _of_run(path: str) -> Weights:
@@ -135,5 +167,6 @@ def _assemble(paths: dict[str, str], clf: chainer.Link) -> Weights:
             )
 
     arrays = {key: sources[keyword].arrays[key] for key, keyword in owner.items()}
-    description = descriptions[0] | {"class_names": descriptions[1].get("class_names")}
+    of_head = ("class_names", "task", "task_values")
+    description = descriptions[0] | {name: descriptions[1].get(name) for name in of_head}
     return Weights(" and ".join(dict.fromkeys(paths.values())), arrays, description)

@@ -1,14 +1,8 @@
-"""A trained model put to use: predictions, features, scores and ONNX."""
+"""A trained model put to use: predictions, features, scores and export."""
 
-from cvfinetune.inference._evaluation import (
-    NO_CLASS,
-    Evaluation,
-    by_acquaintance,
-    judge,
-    percent,
-    split_to_score,
-)
 from cvfinetune.inference._loading import load
-from cvfinetune.inference._predictor import Prediction, Predictor
+from cvfinetune.inference._predictor import Predictor, results_of
+from cvfinetune.inference._scored import by_acquaintance, split_to_score
+from cvfinetune.tasks import Evaluation, Prediction
 
 __all__ = ["Evaluation", "Prediction", "Predictor", "load"]

@@ -1,5 +1,6 @@
 """From a run folder or a weights file to a model that predicts."""
 
+import logging
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -11,9 +12,13 @@ from cvfinetune.errors import UserError
 from cvfinetune.inference._predictor import Predictor
 from cvfinetune.kernels import arithmetic, open_gpu
 from cvfinetune.models import Model, Weights, described_model, fetch_weights, is_hub_id
+from cvfinetune.options import advises_keywords
 from cvfinetune.runs import Run
 
+_logger = logging.getLogger(__name__)
 
+
+@advises_keywords()
 def load(
     source: str | os.PathLike[str],
     *,
@@ -45,6 +50,8 @@ def load(
         weights = Weights.read(path)
         if path.is_dir() or path.absolute() in folder.results():  # or it only happens to lie there
             run = Run(folder.path)
+        if run and path.is_dir():
+            _logger.info("Using %s.", run.weights)
     elif is_hub_id(str(source)) and not path.parent.exists():
         try:
             weights = fetch_weights(str(source))

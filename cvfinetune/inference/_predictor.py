@@ -2,11 +2,11 @@
 
 import contextlib
 import contextvars
+import dataclasses
 import itertools
 import logging
 import os
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,45 +15,35 @@ from PIL import Image
 from tqdm import tqdm
 
 from cvfinetune import kernels
-from cvfinetune.data import decoding_threads, find_images, read_image
+from cvfinetune._storage import RunFolder
+from cvfinetune.data import (
+    Annotations,
+    Photo,
+    check_images,
+    decoding_threads,
+    find_images,
+    point_out_blank,
+    read_image,
+    read_photos,
+)
 from cvfinetune.errors import UserError
-from cvfinetune.inference import _evaluation
+from cvfinetune.inference import _scored
+from cvfinetune.inference._export import export
 from cvfinetune.models import Model, infer
+from cvfinetune.options import advises_keywords, advising, in_keywords
 from cvfinetune.runs import Run
+from cvfinetune.tasks import Results
 
 _logger = logging.getLogger(__name__)
 _BATCH_PIXELS = 16 * 224 * 224
 _MOST_IMAGES = 64
 
 
-@dataclass(frozen=True)
-class Prediction:
-    """The likeliest classes of one image, best first. An image in memory has no `path`.
-
-    It is `unsure` if the best class's probability is below the `min_confidence` asked for.
-    """
-
-    path: str | None
-    labels: list[str]
-    probabilities: list[float]
-    unsure: bool = False
-
-    @property
-    def label(self) -> str:
-        """The likeliest class."""
-        return self.labels[0]
-
-    @property
-    def probability(self) -> float:
-        """That of the likeliest class."""
-        return self.probabilities[0]
-
-
 class Predictor:
     """What `cvfinetune.load` returns. It also wraps a model that is in memory.
 
     Its methods take one image or any number: files, folders, PIL images and arrays of pixels.
-    An array has the shape (H, W, 3) and values from 0 to 255.
+    An array has the shape (H, W, 3) and values from 0 to 255, or in the weights' value range.
 
     Attributes:
         model: The Chainer model.
@@ -77,112 +67,159 @@ class Predictor:
 
     def __repr__(self) -> str:
         size, n_classes = self.model.preprocessing.size, len(self.class_names)
-        return f"<Predictor: {self.model.model_type} at {size} px, {n_classes} classes>"
+        noun = self.model.task.noun
+        return f"<Predictor: {self.model.model_type} at {size} px, {n_classes} {noun}>"
 
     @property
     def class_names(self) -> list[str]:
         """In the order of the head's rows. Weights that name no classes have the rows' numbers."""
         return list(self._named_rows().values()) if self._has_head else []
 
+    @advises_keywords(skip_bad_images="skip_bad")
     def predict(
-        self, images: Any, top: int = 1, *, skip_bad: bool = False, min_confidence: float = 0
-    ) -> list[Prediction]:
-        """One prediction for each image.
+        self,
+        images: Any,
+        top: int | None = None,
+        *,
+        skip_bad: bool = False,
+        min_confidence: float = 0,
+    ) -> list[Any]:
+        """For each image a `Prediction`, or by the task a `LabelPrediction` or `ValuePrediction`.
 
         Args:
             images: One or many. A folder is searched at any depth.
-            top: The number of classes in each prediction.
+            top: The number of classes in each prediction. By default one class, or all labels.
             skip_bad: Whether an unreadable file is only logged, and has no prediction.
             min_confidence: The probability below which a prediction is `unsure`.
         """
         return list(self.stream(images, top, skip_bad=skip_bad, min_confidence=min_confidence))
 
     def stream(
-        self, images: Any, top: int = 1, *, skip_bad: bool = False, min_confidence: float = 0
-    ) -> Iterator[Prediction]:
+        self,
+        images: Any,
+        top: int | None = None,
+        *,
+        skip_bad: bool = False,
+        min_confidence: float = 0,
+    ) -> Iterator[Any]:
         """As `predict`, but it holds only one batch at a time."""
-        if top < 1:
+        if top is not None and top < 1:
             raise UserError(f"top must be at least 1, not {top}.")
         if not 0 <= min_confidence <= 1:
             raise UserError(f"min_confidence must be from 0 to 1, not {min_confidence}.")
-        named = self._named_rows()
-        rows, names = list(named), list(named.values())
-        for image, logits in self._outputs(_each_image(images), skip_bad=skip_bad):
-            # The rows that a label shift leaves unused are no answer, so the classes share it all.
-            shares = _evaluation.softmax(logits[rows])
-            best = np.argsort(-logits[rows], kind="stable")[:top]
-            path = image if isinstance(image, str) else None
-            unsure = bool(shares[best[0]] < min_confidence)
-            yield Prediction(path, [names[n] for n in best], shares[best].tolist(), unsure)
+        given = {k: v for k, v in (("top", top), ("min_confidence", min_confidence)) if v}
+        with advising(in_keywords(given)):
+            self.model.task.check_options(given)
+        names, paths = self._named_rows(), []
+        for image, logits in self._outputs(self._each(images), skip_bad=skip_bad):
+            if path := image if isinstance(image, str) else None:
+                paths.append(path)
+            yield self.model.task.prediction(path, logits, names, **given)
+        point_out_blank(paths, self.model.preprocessing.value_range)
 
     def embed(self, images: Any, layer_name: str | None = None) -> np.ndarray:
         """One row of features for each image: what the head reads, or the output of a stage."""
         layer_name = layer_name or self.model.feature_stage
-        features = [row for _, row in self._outputs(_each_image(images), layer_name)]
+        features = [row for _, row in self._outputs(self._each(images), layer_name)]
         if not features:
             raise UserError("There are no images to embed.")
         return np.stack(features)
 
+    @advises_keywords(skip_bad_images="skip_bad")
     def evaluate(
         self,
-        photos: str | os.PathLike[str] | None = None,
+        photos: str | os.PathLike[str] | Annotations | None = None,
         *,
         path_column: str | None = None,
-        label_column: str | None = None,
+        label_column: str | Sequence[str] | None = None,
+        images: str | os.PathLike[str] | None = None,
+        label_separator: str | None = None,
         skip_bad: bool = False,
-    ) -> _evaluation.Evaluation:
-        """Score class folders or a CSV of path and label.
+    ) -> Any:
+        """Score labelled photos. Returns an `Evaluation`, or for another task its `Results`.
 
         Args:
-            photos: By default those that the run was validated on.
+            photos: In any layout that `fit` reads. By default those that the run was validated on.
             path_column: In a CSV, the header or number of the files' column.
-            label_column: The same for the labels.
+            label_column: The same for the labels, or a list of them.
+            images: The folder with a table's photos, if they are not where its paths say.
+            label_separator: What joins several labels in a cell, if not what did in training.
             skip_bad: Whether unreadable files are counted apart, and are no error.
         """
-        rows = {name: row for row, name in self._named_rows().items()}
-        source, run_skipped = _evaluation.data_of(self._run) if photos is None else (photos, False)
-        columns = {"path_column": path_column, "label_column": label_column}
-        split, listed = _evaluation.split_to_score(source, **columns)
-        known, unknown = _evaluation.by_acquaintance(split, listed, rows)
-        labels = {str(photo.path): photo.label for photo in known}
+        if not isinstance(photos, Annotations):
+            choices = {"path_column": path_column, "label_column": label_column, "images": images}
+            photos = self.labelled(photos, label_separator, **choices)
+        split, listed = _scored.split_to_score(photos)
+        known, unknown = _scored.by_acquaintance(split, listed, set(self.class_names))
+        by_path = {str(photo.path): photo for photo in known}
         paths = [str(photo.path) for photo in known]
         advice = " Replace it, or pass --skip_bad_images."
-        outputs = self._outputs(paths, skip_bad=skip_bad or run_skipped, advice=advice)
+        outputs = self._outputs(paths, skip_bad=skip_bad, advice=advice)
         shown = tqdm(outputs, "scoring", len(paths), leave=False, disable=None)
-        names = {row: name for name, row in rows.items()}
-        outcomes = [_evaluation.judge(p, rows[labels[p]], logits, names) for p, logits in shown]
-        if not outcomes:
+        results = results_of(self.model, ((by_path[path], logits) for path, logits in shown))
+        if not (scored := [outcome.path for outcome in results.outcomes]):
             raise UserError(f"None of the photos in {split} can be read.")
-        scored = {outcome.path for outcome in outcomes}
-        return _evaluation.Evaluation(
-            model=f"{self.model.model_type} at {self.model.preprocessing.size} px",
+        point_out_blank(scored, self.model.preprocessing.value_range)
+        return dataclasses.replace(
+            results,
             weights=self._source,
             photos=split,
-            class_names=list(rows),
-            outcomes=outcomes,
             unknown=unknown,
-            unreadable=[path for path in paths if path not in scored],
+            unreadable=[*map(str, photos.skipped), *sorted(set(paths) - set(scored))],
             log=self._run.log if self._run else [],
             trials=self._run.trials if self._run else [],
+            trained_on=_scored.trained_on(self._run, scored),
         )
 
-    def export(self, path: str | os.PathLike[str]) -> float:
-        """Write ONNX. Returns onnxruntime's largest deviation, over the largest logit."""
+    @advises_keywords()
+    def export(
+        self, path: str | os.PathLike[str], *, format: str = "onnx", overwrite: bool = False
+    ) -> float:
+        """Write the model for other programs.
+
+        Args:
+            path: A file for "onnx", and a folder for "hub".
+            format: "onnx", or "hub" for the library that the backbone came from.
+            overwrite: Whether files that are no earlier export may be replaced.
+
+        Returns:
+            For ONNX, onnxruntime's largest deviation, over the largest output. Otherwise 0.
+        """
         self._named_rows()
-        try:
-            from cvfinetune.inference._export import export
-        except ModuleNotFoundError as error:
-            raise UserError(
-                f'Export needs {error.name}. Install the extra: pip install ".[onnx]" in '
-                "cvfinetune's checkout."
-            ) from error
-        return export(self.model, Path(path).expanduser())
+        return export(self.model, Path(path).expanduser(), format, overwrite, self.files())
+
+    def labelled(
+        self, photos: Any, label_separator: str | None = None, **choices: Any
+    ) -> Annotations:
+        """The first half of `evaluate`: photos, read for this model's task and names."""
+        names, task = list(self._named_rows().values()), self.model.task
+        if label_separator:
+            task.check_options(["label_separator"])
+            task = dataclasses.replace(task, separator=label_separator)  # type: ignore[call-arg]
+        source, skipped = _scored.data_of(self._run) if photos is None else (photos, False)
+        annotations = read_photos(source, **choices, task=task, classes=names)
+        if skipped:  # as the run did
+            annotations = check_images(annotations, skip_bad=True)
+        return annotations
+
+    def files(self) -> list[Path]:
+        """All that it was loaded from, which no output may replace."""
+        source = Path(self._source)
+        if self._run:
+            folder = RunFolder(self._run.path)
+            return [source, *(p for p in folder.files() if p not in folder.kinds_of_scores())]
+        folder_of_hub = source if source.is_dir() else source.parent
+        described = ("config.json", "preprocessor_config.json", "*.safetensors*")
+        beside = [path for name in described for path in folder_of_hub.glob(name)]
+        return [source, *beside * (source.suffix != ".npz")]
+
+    def _each(self, images: Any) -> Iterator[Any]:
+        return _each_image(images, is_deep=bool(self.model.preprocessing.value_range))
 
     def _named_rows(self) -> dict[int, str]:
         if not self._has_head:
             raise UserError(f"{self._source} has no head, so it gives only features. Train one.")
-        names = self.model.class_names or [str(row) for row in range(self.model.n_classes)]
-        return {row: name for row, name in enumerate(names) if name is not None}
+        return _names_by_row(self.model)
 
     def _outputs(
         self,
@@ -218,23 +255,41 @@ class Predictor:
     def _prepare(self, image: Any) -> np.ndarray | UserError:
         if isinstance(image, str):
             try:
-                image = read_image(image, self.model.preprocessing.min_side)
+                recipe = self.model.preprocessing
+                image = read_image(image, recipe.min_side, recipe.value_range)
             except UserError as error:
                 return error
         return self.model.prepare(image)
 
 
-def _each_image(images: Any) -> Iterator[Any]:
+def results_of(model: Model, scored: Iterable[tuple[Photo, np.ndarray]]) -> Results:
+    """From photos and their logits."""
+    task, names = model.task, _names_by_row(model)
+    rows = {name: row for row, name in names.items()}
+    outcomes = [
+        task.outcome(str(photo.path), task.truth(photo.label, rows), logits, names)
+        for photo, logits in scored
+    ]
+    title = f"{model.model_type} at {model.preprocessing.size} px"
+    return task.results(title, "", "", list(rows), outcomes, task=task)
+
+
+def _names_by_row(model: Model) -> dict[int, str]:
+    names = model.class_names or [str(row) for row in range(model.n_classes)]
+    return {row: name for row, name in enumerate(names) if name is not None}
+
+
+def _each_image(images: Any, is_deep: bool) -> Iterator[Any]:
     if isinstance(images, str | os.PathLike):
         yield from find_images(images)
     elif isinstance(images, Image.Image):
         images.load()  # here, since one that is given twice cannot load in two threads
         yield images
     elif isinstance(images, np.ndarray) and images.ndim != 4 and images.dtype.kind in "biuf":
-        yield _in_bytes_range(images)
+        yield images if is_deep else _in_bytes_range(images)
     elif isinstance(images, Iterable) and not isinstance(images, bytes):
         for image in images:
-            yield from _each_image(image)
+            yield from _each_image(image, is_deep)
     else:
         raise UserError(f"Give paths, PIL images or arrays, not {type(images).__name__}.")
 

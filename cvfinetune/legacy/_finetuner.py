@@ -256,8 +256,8 @@ class DefaultFinetuner(Finetuner):
 
     def _settle_input(self, target: chainer.Link) -> None:
         self.options = Options.of(self.opts)  # an override may have changed `config`
-        crop, built_in = self._crops_centre(self.model), not self._has_own_dataset
-        set_input(target, self._found, self.options, crop=crop, built_in=built_in)
+        images = self._of_images(self.model)
+        set_input(target, self._found, self.options, keep_head=self._keeps_head, **images)
         self._settle_sizes()
 
     def _name_rows(self) -> None:

@@ -18,7 +18,8 @@ class Classifier(chainer.Chain):
     """`classifier(images, labels)` reports `loss` and the `evaluations`, and returns the loss.
 
     Images have the shape (N, 3, H, W) and labels (N,), or (N, rows) for the other tasks. A subclass
-    may add links, and take further arrays in `forward`: it gets one for each item of the dataset's examples.
+    may add links, and take further arrays in `forward`: it gets one for each item of the dataset's
+    examples.
 
     Args:
         model: It becomes the link `model`.

@@ -39,6 +39,11 @@ class Checked:
         valued = (name for name in flags if name in named and not flags[name].is_switch)
         values[GIVEN_DEFAULTS] = [name for name in valued if values[name] == flags[name].default]
 
+    def reading(self) -> dict[str, Any]:
+        """The keywords of `read_photos` that these options set."""
+        given = {name: getattr(self, name) for name in ("path_column", "label_column", "images")}
+        return given | {"group_column": vars(self)["group"]}
+
     def changed(self, *names: str) -> list[str]:
         """Those of the named options that are not at their default."""
         flags = flags_of(self)

@@ -34,6 +34,8 @@ def check_combinations(options: Any) -> None:
     sources = options.changed("load", "weights", "load_parts", "from_scratch", "pretrained_on")
     if len(sources) > 1 and sources[1:] != ["pretrained_on"]:
         raise UserError(f"--{sources[0]} and --{sources[1]} both say where to start. Give one.")
+    if (ends := options.value_range) is not None and not (len(ends) == 2 and ends[0] < ends[1]):
+        raise UserError(f"--value_range needs two numbers, the lower first, and not {ends}.")
     if options.warm_up and options.only_head:
         raise UserError("--warm_up ends by training all layers, --only_head never does. Give one.")
     if options.lora and options.only_head:

@@ -53,7 +53,21 @@ class Options(Checked):
     parts: str = _data("GLOBAL", v.text, "a key of its PART_TYPES", positional=True)
     path_column: str | None = _data(
         None, v.text, "in a CSV: the header or number of the paths' column", effect=Effect.NONE)
-    label_column: str | None = _data(None, v.text, "the same for the labels", effect=Effect.NONE)
+    label_column: str | list[str] | None = _data(
+        None, v.text, "the same for the labels; repeat it for several", repeats=True,
+        effect=Effect.NONE)
+    images: str | None = _data(
+        None, v.path, "where a table's photos are, if not where its paths say", metavar="FOLDER",
+        effect=Effect.NONE)
+    task: str = _data(
+        "classification", v.text, "classification, multi_label (any number of labels for a photo) "
+        "or regression (numbers)", effect=Effect.START)
+    label_separator: str | None = _data(
+        None, v.text, "for multi_label: what joins the labels in a cell, if not ; | or a comma",
+        metavar="TEXT", effect=Effect.START)
+    value_range: list[float] | None = _data(
+        None, v.ANY_NUMBER, "black and white in photos of more than 8 bits; found from the "
+        "training photos if absent", many=2, metavar=("LOW", "HIGH"), effect=Effect.START)
     group: str | None = _data(
         None, v.text, "in a CSV: equal values stay on one side of the split", metavar="COLUMN",
         effect=Effect.NONE)
@@ -65,8 +79,9 @@ class Options(Checked):
         "infer", v.size, "image side: a number, infer (the weights' own) or infer_big (448)")
     part_input_size: int | str = _model("infer", v.size, "the same for part crops")
     pooling: str = _model(
-        "g_avg", v.OneOf(("g_avg", "avg", "tf_avg", "max"), left_out=("cbil", "alpha")),
-        "of the last map; the first three are its mean")
+        "g_avg",
+        v.OneOf(("g_avg", "avg", "tf_avg", "max", "pretrained"), left_out=("cbil", "alpha")),
+        "of the last map; the first three are its mean, and pretrained is CLIP's or SigLIP's own")
     prepare_type: str = _model(
         "model", v.OneOf(("model", "custom", "chainercv2"), left_out=("tf",)), "preprocessing")
     swap_channels: bool = _model.switch("feed BGR")
@@ -197,7 +212,8 @@ class Options(Checked):
         None, v.POSITIVE_COUNT, "stop after N validations without a gain", bare=3, metavar="N")
 
     output: str = _output(v.DefaultOutput(".out"), v.path, "the run's folder", short="-o")
-    overwrite: bool = _output.switch("replace a run in that folder", effect=Effect.INVOCATION)
+    overwrite: bool = _output.switch(
+        "replace a run in that folder, and other files in the way", effect=Effect.INVOCATION)
     resume: str | None = _output(
         None, v.path, "go on from a run or checkpoint; alone, from the output folder; "
         "auto also starts afresh", bare="", metavar="PATH", effect=Effect.INVOCATION)

@@ -26,7 +26,10 @@ class FitOptions(Checked):
         None, v.path, "class folders or a CSV that is only scored", metavar="PATH",
         effect=Effect.SOURCE)
     path_column: str | None = _photos.like(FLAGS["path_column"])
-    label_column: str | None = _photos.like(FLAGS["label_column"])
+    label_column: str | list[str] | None = _photos.like(FLAGS["label_column"])
+    images: str | None = _photos.like(FLAGS["images"], effect=Effect.SOURCE)
+    task: str = _photos.like(FLAGS["task"])
+    label_separator: str | None = _photos.like(FLAGS["label_separator"])
     group: str | None = _photos.like(FLAGS["group"])
     val_fraction: float | None = _photos.like(
         FLAGS["val_fraction"], help="the share held out (default: 0.15)")
@@ -43,6 +46,8 @@ class FitOptions(Checked):
     framing: str | None = _recipe(
         None, v.OneOf(("crop", "pad", "squash")),
         "pad and squash keep the edges of wide photos (default: the weights' own)")
+    value_range: list[float] | None = _recipe.like(FLAGS["value_range"])
+    plain_head: bool = _recipe.switch("keep the backbone's own head, as its library has it")
     only_head: bool = _recipe.switch("leave the whole backbone frozen")
     seed: int = _recipe.like(FLAGS["seed"], default=0, help="of the split and of training")
 
@@ -61,7 +66,7 @@ class FitOptions(Checked):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("photos", "test", "weights"):
+        for name in ("photos", "test", "images", "weights"):
             vars(self)[name] = getattr(self, name) and os.path.abspath(getattr(self, name))
 
     def request(self) -> dict[str, Any]:
@@ -72,4 +77,6 @@ class FitOptions(Checked):
     def for_training(self, **changes: Any) -> Options:
         """Those that `train` has too, but for the ones about photos, which `fit` reads itself."""
         shared = [n for n, f in flags_of(FitOptions).items() if n in FLAGS and f.group != "photos"]
-        return Options(**{name: getattr(self, name) for name in shared} | changes, load_strict=True)
+        values = {name: getattr(self, name) for name in shared} | {"task": self.task}
+        values["pooling"] = None if self.plain_head else "pretrained"
+        return Options(**values | changes, load_strict=True)

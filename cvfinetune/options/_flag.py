@@ -31,10 +31,11 @@ class Flag:
     help: str
     effect: Effect = Effect.RESULT
     short: str | None = None
-    metavar: str | None = None
+    metavar: str | tuple[str, ...] | None = None
     positional: bool = False
     required: bool = False
-    many: str | None = None  # argparse's nargs, for lists
+    many: str | int | None = None  # argparse's nargs, for lists
+    repeats: bool = False  # given several times, it is a list
     bare: Any = None  # the value of the flag without one
 
     @property
@@ -45,6 +46,9 @@ class Flag:
         """The checked value for a flag's text or a config's value. Raises ValueError."""
         if isinstance(given, bool) and self.bare is not None:
             return self.bare if given else None
+        if self.repeats and isinstance(given, list | tuple):
+            values = list(map(self.read, given))
+            return values if len(values) > 1 else next(iter(values), None)
         if not self.many:
             return self.read(given)
         if isinstance(given, Mapping):
@@ -56,7 +60,7 @@ class Flag:
         """What argparse's `add_argument` takes."""
         default = copy.copy(self.default)
         shown = " ".join(map(str, default)) if isinstance(default, list) else default
-        has_default = not (self.is_switch or shown in (None, ""))
+        has_default = not (self.is_switch or shown in (None, "") or "default:" in self.help)
         details = {"default": default, "help": self.help + f" (default: {shown})" * has_default}
         if self.positional:
             return [name], details
@@ -69,7 +73,7 @@ class Flag:
             details["nargs"] = self.many
         choices = "{" + ",".join(self.read.choices) + "}" if isinstance(self.read, OneOf) else None
         details["metavar"] = self.metavar or choices or name.split("_")[-1].upper()
-        store = functools.partial(_Store, self.default)
+        store = functools.partial(_Store, self)
         return names, details | {"type": self._typed, "action": store, "required": self.required}
 
     def _typed(self, text: str) -> Any:
@@ -82,13 +86,17 @@ class Flag:
 class _Store(argparse.Action):
     """Notes a flag that is typed with its default value, which the value alone would not tell."""
 
-    def __init__(self, ours: Any, **kwargs: Any) -> None:
+    def __init__(self, flag: Flag, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self._ours = ours
+        self._flag, self._typed_into = flag, None
 
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+        if self._flag.repeats and self._typed_into is namespace:  # a config's value gives way
+            before = getattr(namespace, self.dest)
+            values = [*(before if isinstance(before, list) else [before]), values]
+        self._typed_into = namespace
         setattr(namespace, self.dest, values)
-        if values == self._ours:
+        if values == self._flag.default:
             setattr(namespace, GIVEN_DEFAULTS, [*getattr(namespace, GIVEN_DEFAULTS, ()), self.dest])
 
 

@@ -58,6 +58,7 @@ class Number:
 
 COUNT = Number(int)
 POSITIVE_COUNT = Number(int, least=1)
+ANY_NUMBER = Number(least=-math.inf)
 AMOUNT = Number()
 POSITIVE = Number(strict=True)
 SHARE = Number(most=1)

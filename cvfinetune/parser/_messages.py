@@ -1,15 +1,19 @@
 """Where a script's log messages go."""
 
 import logging
+import re
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
-from tqdm import tqdm
-
+from cvfinetune._console import show
 from cvfinetune._ranks import launched_rank
+from cvfinetune._storage import Outputs
 from cvfinetune.errors import UserError
+from cvfinetune.options import reword_record
 
 _CHATTY_LIBRARIES = ("httpx", "httpcore", "matplotlib", "PIL", "filelock", "urllib3")
+_DATA_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".yml", ".yaml", ".html", ".py")
 _installed: list[logging.Handler] = []
 
 
@@ -18,10 +22,13 @@ class _Console(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         level = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
-        tqdm.write(level + self.format(record), file=sys.stderr)
+        reword_record(record)
+        show(level + self.format(record), sys.stderr)
 
 
-def configure_messages(debug: bool, level: str = "INFO", logfile: str = "") -> None:
+def configure_messages(
+    debug: bool, level: str = "INFO", logfile: str = "", inputs: Iterable[str | None] = ()
+) -> None:
     UserError.show_traceback = debug
     root = logging.getLogger()
     while _installed:
@@ -35,9 +42,23 @@ def configure_messages(debug: bool, level: str = "INFO", logfile: str = "") -> N
         logging.getLogger(name).setLevel(logging.WARNING)
     _installed.append(_Console())
     if logfile:
-        _installed.append(_file_handler(Path(logfile).expanduser()))
+        path = Path(logfile).expanduser()
+        Outputs({path: _is_a_log}, remedy="--logfile", appends=True).check(inputs)
+        _installed.append(_file_handler(path))
     for handler in _installed:
         root.addHandler(handler)
+
+
+def _is_a_log(path: Path) -> bool:
+    """Anybody's. It is opened before the data is read, so all that might be data is kept out."""
+    with path.open("rb") as file:
+        head = file.read(4096)
+    if re.match(rb"\d{4}-\d\d-\d\d \d\d:\d\d", head):
+        return True
+    suffix = path.resolve().suffix.lower()
+    is_listing = suffix == ".txt" and path.resolve().with_name("images.txt").exists()
+    is_text = not (b"\0" in head or head.startswith((b"[\n", b"[]")))  # a run's `log` is JSON
+    return is_text and not (is_listing or suffix in _DATA_SUFFIXES)
 
 
 def _file_handler(path: Path) -> logging.Handler:

@@ -71,7 +71,8 @@ class TrainParser(BaseParser):
         ours = self._our_flags & vars(parsed).keys() & FLAGS.keys()
         vars(parsed).update({name: getattr(options, name) for name in ours})
         if self._configures_messages:
-            configure_messages(options.debug, options.loglevel, options.logfile)
+            inputs = getattr(parsed, "config", None), options.data, options.load, options.weights
+            configure_messages(options.debug, options.loglevel, options.logfile, inputs)
         for name in ("input_size", "part_input_size"):
             if isinstance(size := getattr(options, name), str):
                 setattr(parsed, name, _inferred_size(options.model_type, size))

@@ -4,29 +4,35 @@ import base64
 import io
 import itertools
 import os
-import tempfile
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
-from cvfinetune._storage import replacing
-from cvfinetune.data import read_image
+from cvfinetune._storage import REPORT, Outputs, replacing
+from cvfinetune.data import Snapshot, read_stretched
 from cvfinetune.errors import UserError
-from cvfinetune.inference import NO_CLASS, Evaluation, percent
-from cvfinetune.training.extensions import Curves, draw
+from cvfinetune.options import advises_keywords
+from cvfinetune.tasks import NO_CLASS, Evaluation, Plot, Results, percent
+from cvfinetune.training.extensions import as_png
 
-_PAIRS, _MISTAKES, _THUMBNAIL_SIDE = 20, 48, 240
+_PAIRS, _THUMBNAIL_SIDE = 20, 240
 _THRESHOLDS = (0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
 
 
-def write_report(evaluation: Evaluation, path: str | os.PathLike[str]) -> None:
-    """Write the scores, the run's curves, the confusion matrix and the worst mistakes as HTML.
+@advises_keywords()
+def write_report(
+    evaluation: Results, path: str | os.PathLike[str], *, overwrite: bool = False
+) -> None:
+    """Write the scores, the run's curves and the worst mistakes as HTML.
 
     Args:
         evaluation: What `Predictor.evaluate` returned.
         path: The file to write. It needs no other, and no network.
+        overwrite: Whether a file that is no earlier report may be replaced.
     """
+    path, photos = Path(path).expanduser(), (outcome.path for outcome in evaluation.outcomes)
+    Outputs({path: REPORT}, overwrite).check([evaluation.weights, *photos])
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
@@ -34,25 +40,33 @@ def write_report(evaluation: Evaluation, path: str | os.PathLike[str]) -> None:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"percent": percent, "thumbnail": _thumbnail}
-    confusion = evaluation.confusion
-    mistakes = [outcome for outcome in evaluation.outcomes if outcome.label != outcome.predicted]
-    page = environment.get_template("report.html").render(
-        evaluation=evaluation,
-        headline=evaluation.headline(),
-        notes=evaluation.notes(),
-        per_class=evaluation.per_class,
-        curves=_curves(evaluation.log),
-        coverage=_coverage(evaluation),
-        thresholds={p: evaluation.answered(p) for p in _THRESHOLDS},
-        matrix=_matrix(evaluation),
-        pairs=[(*pair, n) for pair, n in confusion.most_common() if pair[0] != pair[1]][:_PAIRS],
-        n_mistakes=len(mistakes),
-        mistakes=sorted(mistakes, key=lambda outcome: outcome.label_probability)[:_MISTAKES],
-        no_class=NO_CLASS,
+    environment.filters |= {"percent": percent, "thumbnail": _thumbnail, "drawn": _drawn}
+    of_classes = _of_classes(evaluation) if isinstance(evaluation, Evaluation) else {}
+    page = environment.get_template("classes.html" if of_classes else "report.html").render(
+        evaluation=evaluation, curves=_curves(evaluation), trials=_trials(evaluation), **of_classes
     )
-    with replacing(Path(path).expanduser()) as file:
+    with replacing(path) as file:
         file.write(page.encode(errors="replace"))  # a file's name need not be valid Unicode
+
+
+def _of_classes(evaluation: Evaluation) -> dict[str, Any]:
+    confused = (pair for pair in evaluation.confusion.most_common() if pair[0][0] != pair[0][1])
+    return {
+        "per_class": evaluation.per_class,
+        "coverage": _coverage(evaluation),
+        "thresholds": {p: evaluation.answered(p) for p in _THRESHOLDS},
+        "matrix": _matrix(evaluation),
+        "pairs": [(*pair, count) for pair, count in itertools.islice(confused, _PAIRS)],
+        "no_class": NO_CLASS,
+    }
+
+
+def _trials(results: Results) -> list[dict[str, Any]]:
+    names = [*results.metrics(), "loss"]
+    return [
+        trial | {"scores": dict(results.shown(k, trial[k]) for k in names if k in trial)}
+        for trial in results.trials
+    ]
 
 
 def _matrix(evaluation: Evaluation) -> dict[str, Any]:
@@ -76,43 +90,33 @@ def _matrix(evaluation: Evaluation) -> dict[str, Any]:
     return {"columns": columns, "cells": cells, "digits": len(str(max(confusion.values())))}
 
 
-def _curves(log: list[dict[str, Any]]) -> dict[str, str]:
-    images = {}
-    for name in ("accuracy", "loss"):
+def _curves(results: Results) -> list[Plot]:
+    plots, log = [], [row for row in results.log if row.get("iteration") != 0]
+    for name in dict.fromkeys([results.task.metric if results.task else "accuracy", "loss"]):
         keys = {"training": f"main/{name}", "validation": f"val/main/{name}"}
-        curves = {
-            split: points
-            for split, key in keys.items()
-            if (
-                points := [
-                    (row["epoch"], row[key])
-                    for row in log
-                    if key in row and row.get("iteration") != 0
-                ]
-            )
-        }
-        if curves:
-            images[name] = _plot(curves, "epoch", name)
-    return images
+        curves = {split: [(r["epoch"], r[k]) for r in log if k in r] for split, k in keys.items()}
+        if curves := {split: points for split, points in curves.items() if points}:
+            title = name.replace("_", " ")
+            plots.append(Plot(f"Curves of {title} by epoch", "epoch", title, curves, {}))
+    return plots
 
 
-def _coverage(evaluation: Evaluation) -> str:
+def _coverage(evaluation: Evaluation) -> Plot:
     """Accuracy as the photos are taken in, the surest first."""
     ranked = sorted(evaluation.outcomes, key=lambda outcome: -outcome.probability)
     hits = itertools.accumulate(outcome.label == outcome.predicted for outcome in ranked)
     points = [(100 * n / len(ranked), 100 * right / n) for n, right in enumerate(hits, 1)]
-    return _plot({"surest first": points}, "photos answered, %", "accuracy on them, %")
+    title = "Accuracy against the share of photos answered"
+    return Plot(title, "photos answered, %", "accuracy on them, %", {"surest first": points}, {})
 
 
-def _plot(curves: Curves, x_name: str, y_name: str) -> str:
-    with tempfile.TemporaryDirectory() as folder:
-        draw(path := Path(folder, "plot.png"), curves, x_name, y_name)
-        return _address("png", path.read_bytes())
+def _drawn(plot: Plot) -> str:
+    return _address("png", as_png(plot.lines, plot.x_name, plot.y_name, dots=plot.dots))
 
 
 def _thumbnail(path: str) -> str | None:
     try:
-        image = read_image(path, _THUMBNAIL_SIDE)
+        image = read_stretched(Snapshot(path), _THUMBNAIL_SIDE)
     except UserError:  # it has gone since it was scored
         return None
     image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))

@@ -1,21 +1,20 @@
 """Results as files for spreadsheets and programs."""
 
 import json
-from pathlib import Path
 
-from cvfinetune._storage import write_text
-from cvfinetune.data import csv_rows
-from cvfinetune.inference import Evaluation
+from cvfinetune._storage import RunFolder, csv_rows, write_text
+from cvfinetune.tasks import Results
 
 
-def write_scores(evaluation: Evaluation, folder: Path) -> None:
-    """scores.json, and predictions.csv with a row for each photo."""
-    names = ("accuracy", "balanced_accuracy", "macro_f1", "top5_accuracy", "unknown", "unreadable")
-    scores = {name: getattr(evaluation, name) for name in names}
-    scores["calibration_error"] = evaluation.calibration_error
-    scores["photos"] = len(evaluation.outcomes)
-    scores["per_class"] = {name: score._asdict() for name, score in evaluation.per_class.items()}
-    write_text(folder / "scores.json", json.dumps(scores, indent=2))
-    with csv_rows(folder / "predictions.csv", "path", "label", "predicted", "probability") as write:
-        for outcome in evaluation.outcomes:
-            write(outcome.path, outcome.label, outcome.predicted, outcome.probability)
+def write_scores(results: Results, folder: RunFolder) -> None:
+    """scores.json and predictions.csv. The caller has had the guard check them."""
+    scores = results.metrics() | {"photos": len(results.outcomes)}
+    scores |= {"unknown": results.unknown, "unreadable": results.unreadable}
+    scores["trained_on"] = len(results.trained_on)
+    if unseen := results.unseen():
+        scores["not_trained_on"] = unseen.metrics() | {"photos": len(unseen.outcomes)}
+    write_text(folder.scores, json.dumps(scores | results.details(), indent=2))
+    rows = results.rows()
+    with csv_rows(folder.predictions, *next(rows)) as write:
+        for row in rows:
+            write(*row)

@@ -19,6 +19,7 @@ from cvfinetune.tasks._task import (
     Loss,
     Outputs,
     Task,
+    chosen_task,
     described_task,
     new_task,
     other_task_hint,

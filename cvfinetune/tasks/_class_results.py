@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from cvfinetune.tasks._results import Results, Table, percent
+from cvfinetune.tasks._results import Gallery, Results, Table, percent
 
 NO_CLASS = "(no class)"
-_BINS = 15
+_BINS, _MOST_PHOTOS = 15, 48
 _SHOWN = {"macro_f1": "macro-F1", "top5_accuracy": "top-5 accuracy"}
 
 
@@ -148,6 +148,18 @@ class Evaluation(Results):
             for name, score in self.per_class.items()
         ]
         return Table(("class", "photos", "precision", " recall"), rows)
+
+    def galleries(self) -> list[Gallery]:
+        mistakes = [outcome for outcome in self.outcomes if outcome.label != outcome.predicted]
+        photos = [
+            (o.path, o.label, f"taken for {o.predicted or NO_CLASS} ({o.probability:.0%})")
+            for o in sorted(mistakes, key=lambda o: o.label_probability)[:_MOST_PHOTOS]
+        ]
+        text = (
+            f"The {len(photos)} of {len(mistakes):,} mistakes in which the true class got the "
+            "lowest probability. Wrong labels show up here."
+        )
+        return [Gallery("Worst mistakes", text, photos)]
 
     def rows(self) -> Iterator[Sequence[Any]]:
         yield "path", "label", "predicted", "probability"

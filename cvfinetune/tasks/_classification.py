@@ -125,7 +125,7 @@ class Classification(Task):
 
     name, loss, metric, noun = "classification", CrossEntropy, "accuracy", "classes"
     columns, refuses = ("rank", "label", "probability"), ("label_separator",)
-    results, heads = Evaluation, ClassHeads
+    results, heads, smoothing = Evaluation, ClassHeads, 0.1
 
     def read(self, rows: Sequence[LabelRow], known: Sequence[str] = ()) -> list[Target]:
         """Each row's cell, or among several columns the header of the one that holds a 1."""
@@ -135,7 +135,7 @@ class Classification(Task):
             if len(labels) > 1:
                 raise UserError(
                     f"{row.where}: the photo has several labels, {first_few(map(repr, labels))}. "
-                    "Keep one, or choose one column with --label_column, or give --task multi_label."
+                    "Keep one, or choose a column with --label_column, or give --task multi_label."
                 )
             if not labels:
                 raise UserError(

@@ -52,8 +52,8 @@ class Loss:
 class Outputs:
     """A validation batch, reported for the metrics that need all photos at once."""
 
-    def __init__(self, model: Any, logits: Any, targets: Any) -> None:
-        self.model, self.logits, self.targets = model, logits, targets
+    def __init__(self, logits: Any, targets: Any) -> None:
+        self.logits, self.targets = logits, targets
 
 
 class _Numbers(NamedTuple):
@@ -94,6 +94,9 @@ class Task:
         *("top", "min_confidence"),
     )
     """The options that make no sense for it."""
+
+    smoothing: ClassVar[float] = 0.0
+    """The label smoothing under which `fit` trains."""
 
     results: ClassVar[type[Results]] = Results
     heads: ClassVar[type[Heads]] = Heads
@@ -160,7 +163,7 @@ class Task:
 
     def batch_metrics(self, model: Any, logits: Any, encoded: Any) -> dict[str, Any]:
         """What a classifier reports beside its loss. The arrays may be on a GPU."""
-        return {} if chainer.config.train else {"outputs": Outputs(model, logits, encoded)}
+        return {} if chainer.config.train else {"outputs": Outputs(logits, encoded)}
 
     def calibrated(self, logits: np.ndarray, encoded: np.ndarray) -> Self:
         """The task with all that it learns from held-out photos."""
@@ -214,24 +217,26 @@ def new_task(name: str, **values: Any) -> Task:
     return _TASKS[name](**values)
 
 
+def chosen_task(options: Any) -> Task:
+    """That of a command's options. Any of them that makes no sense for it is refused."""
+    task = new_task(options.task)
+    task.check_options(options.changed(*(name for name in task.refuses if name in vars(options))))
+    separator = options.label_separator
+    return new_task(options.task, separator=separator) if separator else task
+
+
 def described_task(description: Mapping[str, Any]) -> Task:
     """Weights that name no task have one label for each photo."""
-    try:
-        stored = dict(description.get("task_values") or {})
-        values = {
-            k: tuple(map(float, v)) if isinstance(v, list | tuple) else v for k, v in stored.items()
-        }
-        task = new_task(str(description.get("task") or "classification"), **values)
-    except (TypeError, ValueError) as error:
-        raise UserError(
-            f"The task that is stored with the weights cannot be read. {error}"
-        ) from None
     n_rows = len(description.get("class_names") or ())
-    if n_rows and any(isinstance(v, tuple) and len(v) not in (0, n_rows) for v in values.values()):
-        raise UserError(
-            f"The task that is stored with the weights does not fit their {n_rows} rows."
-        )
-    return task
+    try:
+        values = dict(description.get("task_values") or {})
+        for name in [name for name in values if isinstance(values[name], list | tuple)]:
+            values[name] = tuple(map(float, values[name]))
+            if n_rows and len(values[name]) not in (0, n_rows):
+                raise ValueError(f"Its {name} does not fit {n_rows} rows.")
+        return new_task(str(description.get("task") or "classification"), **values)
+    except (TypeError, ValueError) as error:
+        raise UserError(f"The task of these weights cannot be read. {error}") from None
 
 
 def other_task_hint(task: Task, rows: Sequence[LabelRow]) -> str:

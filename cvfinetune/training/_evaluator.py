@@ -1,14 +1,16 @@
 """Validation that averages over images."""
 
 import chainer
+import numpy as np
 from chainer.dataset import convert
 from tqdm import tqdm
 
 from cvfinetune import kernels
-from cvfinetune._ranks import world
+from cvfinetune._ranks import Ranks, world
 from cvfinetune._seeding import globals_restored
 from cvfinetune.kernels import deferring_checks
 from cvfinetune.optimizers import Means, observed
+from cvfinetune.tasks import Outputs
 
 
 class Evaluator(chainer.training.extensions.Evaluator):
@@ -19,6 +21,9 @@ class Evaluator(chainer.training.extensions.Evaluator):
     """
 
     default_name = "val"
+
+    calibrates = False
+    """Whether the model's task learns its thresholds or intervals from these photos."""
 
     def evaluate(self) -> dict[str, float]:
         """The mean over all images of each metric that the target reports."""
@@ -34,7 +39,7 @@ class Evaluator(chainer.training.extensions.Evaluator):
             leave=False,
             disable=None if self._progress_bar and world().is_first else True,  # None: on a tty
         )
-        means = Means()
+        means, outputs = Means(), dict[str, list[Outputs]]()
         with (
             chainer.no_backprop_mode(),
             kernels.fixed_weights(),
@@ -49,6 +54,29 @@ class Evaluator(chainer.training.extensions.Evaluator):
                     else:
                         function(*arrays if isinstance(arrays, tuple) else [arrays])
                 means.add(observation, len(batch))
+                for key, value in observation.items():
+                    if isinstance(value, Outputs):
+                        outputs.setdefault(key.rpartition("/")[0], []).append(value)
         for number, raise_if_wrong in checks:
             raise_if_wrong(number.item())
-        return means.result(world() if getattr(iterator, "n_ranks", 1) > 1 else None)
+        ranks = world() if getattr(iterator, "n_ranks", 1) > 1 else None
+        return means.result(ranks) | self._over_all_photos(outputs, ranks)
+
+    def _over_all_photos(
+        self, outputs: dict[str, list[Outputs]], ranks: Ranks | None
+    ) -> dict[str, float]:
+        """The task's metrics, of which most are no mean over batches."""
+        send = chainer.backend.CpuDevice().send
+        own = [(key, send(o.logits), send(o.targets)) for key in outputs for o in outputs[key]]
+        batches = [batch for each in (ranks.gather(own) if ranks else [own]) for batch in each]
+        if not batches:
+            return {}
+        prefixes, logits, targets = zip(*batches, strict=True)
+        logits, targets = np.concatenate(logits), np.concatenate(targets)
+        if not np.isfinite(logits).all():
+            return {}  # the loss tells
+        model = self.get_target("main").model
+        if self.calibrates:
+            model.task = model.task.calibrated(logits, targets)
+        metrics = model.task.metrics(model.task.outputs(logits), model.task.decode(targets))
+        return {f"{prefixes[0]}/{name}": value for name, value in metrics.items()}

@@ -23,7 +23,7 @@ from cvfinetune.training.extensions._console import Progress, Table, show, show_
 from cvfinetune.training.extensions._early_stopping import EarlyStopping
 from cvfinetune.training.extensions._freeze import Freeze
 from cvfinetune.training.extensions._log import Log
-from cvfinetune.training.extensions._plots import Curves, LogPlots, draw
+from cvfinetune.training.extensions._plots import LogPlots, as_png, draw
 from cvfinetune.training.extensions._rate_report import RateReport
 from cvfinetune.training.extensions._scheduler import (
     AnnealingShift,

@@ -2,18 +2,15 @@
 
 import sys
 from collections.abc import Iterable, Sequence
+from typing import TextIO, cast
 
 import chainer
 from chainer.training import Trainer
 from tqdm import tqdm
 
+from cvfinetune._console import Forgiving, show
 from cvfinetune.training._clock import steps_per_epoch, total_steps
 from cvfinetune.training.extensions._rate_report import peak_groups
-
-
-def show(line: str) -> None:
-    tqdm.write(line)
-    sys.stdout.flush()
 
 
 def show_groups(trainer: Trainer) -> None:
@@ -52,6 +49,7 @@ class Progress(chainer.training.Extension):
         self._done = trainer.updater.get_optimizer("main").t
         self._bar = tqdm(
             total=total_steps(trainer),
+            file=cast(TextIO, Forgiving(sys.stderr)),
             initial=round(trainer.updater.epoch_detail * self._per_epoch),
             unit="step",
             smoothing=0,  # the mean over the run, so that validation's time is in the estimate

@@ -10,9 +10,10 @@ from chainer.training import Trainer
 from cvfinetune._ranks import world
 from cvfinetune._storage import Archive, RunFolder
 from cvfinetune.errors import UserError
-from cvfinetune.models import restore_merged, save_weights
+from cvfinetune.models import models_in, restore_merged, save_weights
 from cvfinetune.optimizer_hooks import averaged_weights
 from cvfinetune.optimizers import diverged
+from cvfinetune.tasks import described_task
 from cvfinetune.training.extensions import Best
 
 
@@ -62,17 +63,17 @@ class EpochWeights(chainer.training.Extension):
 class BestWeights(chainer.training.Extension):
     """Unless `monitor` is `required`, a classifier that lacks it is judged by its loss."""
 
-    def __init__(self, monitor: str, required: bool) -> None:
-        self._best = Best(monitor)
+    def __init__(self, monitor: str, required: bool, mode: str | None = None) -> None:
+        self._best = Best(monitor, mode)
         self._required = required
 
     def __call__(self, trainer: Trainer) -> None:
         if not self._required and self._best.key not in trainer.observation:
-            self._best.key = self._best.key.replace("accuracy", "loss")
+            self._best.key = f"{self._best.key.rpartition('/')[0]}/loss"
             if self._best.key not in trainer.observation:
                 return
         if self._best.improved(trainer):
-            save(trainer, RunFolder(trainer.out).best)
+            save(trainer, RunFolder(trainer.out).best, monitor=[self._best.key, self._best.mode])
 
     def restore(self, trainer: Trainer) -> dict[str, Any] | None:
         """Put the best weights, if there are any, into the classifier. Returns their record."""
@@ -80,7 +81,9 @@ class BestWeights(chainer.training.Extension):
         best = world().from_first(lambda: Archive.read(path) if path.exists() else None)
         if best is None:
             return None
-        restore_merged(trainer.updater.get_optimizer("main").target, best.arrays)
+        restore_merged(target := trainer.updater.get_optimizer("main").target, best.arrays)
+        for _, model in models_in(target):  # with what it learnt from that validation
+            model.task = described_task(best.meta["model"])
         return best.meta
 
     def carry_over(self, source: RunFolder, target: RunFolder) -> None:

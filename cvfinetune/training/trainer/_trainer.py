@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -14,11 +15,15 @@ from chainer.training.triggers import IntervalTrigger
 from cvfinetune._ranks import world
 from cvfinetune._storage import Archive, RunFolder, write_yaml
 from cvfinetune.errors import UserError
+from cvfinetune.models import models_in
 from cvfinetune.optimizer_hooks import averaged_weights, base_rate, parameter_groups
 from cvfinetune.options import Options
+from cvfinetune.runs import monitor_mode
+from cvfinetune.tasks import Classification
 from cvfinetune.training import extensions
 from cvfinetune.training._checkpoint import resume_from
 from cvfinetune.training._clock import steps_per_epoch
+from cvfinetune.training._evaluator import Evaluator
 from cvfinetune.training.extensions import (
     Log,
     LogPlots,
@@ -81,6 +86,7 @@ class Trainer(chainer.training.Trainer):
         self._sacred: SacredReport | None = None
         self._resumed: tuple[Archive, Path] | None = None
         self._prepared = False
+        self._task = next((model.task for _, model in models_in(self.clf)), Classification())
 
         intervals = {**DEFAULT_INTERVALS, **intervals}
         if evaluator is not None:
@@ -107,8 +113,11 @@ class Trainer(chainer.training.Trainer):
 
     def reportables(self, opts: Any) -> tuple[list[str], dict[str, list[str]]]:
         """The keys that are printed, and those of each plot."""
-        plots = {n: [f"main/{n}", self.eval_name(f"main/{n}")] for n in ("accuracy", "loss")}
-        return ["epoch", *plots["accuracy"], *plots["loss"], "lr", "elapsed_time"], plots
+        names = dict.fromkeys([self._task.metric, "loss"])
+        plots = {name: [f"main/{name}", self.eval_name(f"main/{name}")] for name in names}
+        if self._task.metric not in ("accuracy", "loss"):  # it needs all photos at once
+            del plots[self._task.metric][0]
+        return ["epoch", *itertools.chain(*plots.values()), "lr", "elapsed_time"], plots
 
     def find_extensions(self, kind: Any) -> list[Any]:
         """The added extensions that are instances of `kind`."""
@@ -207,20 +216,25 @@ class Trainer(chainer.training.Trainer):
         options = self.options
         self._validation = Validation(evaluator)
         self.extend(self._validation, trigger=trigger)
-        monitor = options.monitor if options.changed("monitor") else self.eval_name("main/accuracy")
-        self.extend(
-            BestWeights(monitor, required=bool(options.changed("monitor"))), trigger=trigger
-        )
-        if options.early_stopping:
-            self.extend(extensions.EarlyStopping(options.early_stopping, monitor), trigger=trigger)
+        if isinstance(evaluator, Evaluator):
+            evaluator.calibrates = not options.only_eval
+        monitor, mode = self.eval_name(f"main/{self._task.metric}"), options.monitor_mode
+        if is_chosen := bool(options.changed("monitor")):
+            monitor = options.monitor
+        if is_chosen or mode:
+            best = "least" if (mode or monitor_mode(monitor)) == "min" else "greatest"
+            _logger.info("The best epoch has the %s %s (--monitor_mode).", best, monitor)
+        self.extend(BestWeights(monitor, is_chosen, mode), trigger=trigger)
+        if patience := options.early_stopping:
+            self.extend(extensions.EarlyStopping(patience, monitor, mode), trigger=trigger)
 
     def _add_reports(self, opts: Any, intervals: Mapping[str, Any]) -> None:
         self.extend(extensions.RateReport(intervals["log"]))
         self.extend(Log(intervals["log"]))
         if world().is_first:
-            printed, plots = self.reportables(opts)
+            printed, self.plots = self.reportables(opts)
             self.extend(Table(printed), trigger=intervals["print"])
-            self.extend(LogPlots(plots), trigger=intervals["log"])
+            self.extend(LogPlots(self.plots), trigger=intervals["log"])
             if not self.options.no_progress:
                 self.extend(Progress())
             if self.options.tensorboard:

@@ -1,0 +1,50 @@
+"""The terminal, which may choke on names from other people's files, or go away in mid-run."""
+
+import os
+import re
+import sys
+from typing import Any, TextIO
+
+from tqdm import tqdm
+
+
+class Forgiving:
+    """A stream that falls silent once it cannot be written, as after `| head`. The work goes on."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> None:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except OSError:
+            silence(self._stream)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self._stream  # how tqdm finds the bars to clear before a line
+
+    __hash__ = object.__hash__
+
+
+def show(text: str, stream: TextIO | None = None) -> None:
+    """A line above any progress bar."""
+    stream = stream or sys.stdout
+    with tqdm.external_write_mode(stream):
+        Forgiving(stream).write(printable(text, stream) + "\n")
+
+
+def printable(text: str, stream: TextIO) -> str:
+    """Escapes what a terminal would obey, and what its encoding lacks."""
+    text = re.sub(r"[\0-\t\x0b-\x1f\x7f-\x9f]", lambda control: repr(control[0])[1:-1], text)
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def silence(stream: TextIO) -> None:
+    """Python flushes it once more at exit, and would complain then."""
+    with open(os.devnull, "wb") as nothing:
+        os.dup2(nothing.fileno(), stream.fileno())

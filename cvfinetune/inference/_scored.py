@@ -1,0 +1,100 @@
+"""Which photos a model is scored on, and what it knows of them."""
+
+import contextlib
+import logging
+import re
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from cvfinetune._storage import RunFolder
+from cvfinetune.data import (
+    Annotations,
+    DataConfig,
+    Photo,
+    Role,
+    Source,
+    decoding_threads,
+    read_photos,
+    read_text,
+)
+from cvfinetune.errors import UserError, first_few, nearest
+from cvfinetune.features import content_digest
+from cvfinetune.runs import Run
+from cvfinetune.tasks import names_in
+
+_logger = logging.getLogger(__name__)
+
+
+def split_to_score(annotations: Annotations) -> tuple[str, list[Photo]]:
+    """The name and the photos of the first split that does not train, or else of the only one."""
+    _logger.info("%s", annotations.summary())
+    role = next((role for role in annotations.split_names if role != Role.TRAIN), Role.TRAIN)
+    name = annotations.split_names[role]
+    if role != Role.TRAIN:
+        name = f"the {name} split of {annotations.entry.root}"
+        _logger.info("Scoring %s.", name)
+    if not (photos := annotations.photos(role)):
+        raise UserError(f"There are no photos in {name}.")
+    return name, photos
+
+
+def by_acquaintance(
+    split: str, photos: list[Photo], names: Collection[str]
+) -> tuple[list[Photo], dict[str, int]]:
+    """The photos that a model with these names can be scored on, and the count of other names."""
+    # A spreadsheet turns the class 007 into 7, and pandas 7 into 7.0.
+    numbered = {number: name for name in names if (number := _whole_number(name)) is not None}
+    if len(numbered) == len(names):
+        photos = [p._replace(label=numbered.get(_whole_number(p.label), p.label)) for p in photos]
+    counts = Counter(name for photo in photos for name in names_in(photo.label))
+    unknown = {name: count for name, count in counts.items() if name not in names}
+    if unknown and len(unknown) == len(counts):
+        raise UserError(
+            f"The model knows none of the classes in {split}: {first_few(map(repr, unknown))}."
+            f" {nearest(next(iter(unknown)), names)}"
+        )
+    return [photo for photo in photos if photo.label not in unknown], unknown
+
+
+def _whole_number(text: Any) -> Any:
+    match = isinstance(text, str) and re.fullmatch(r"(\d{1,18})([.,]0)?", text)
+    return int(match[1]) if match else None
+
+
+def data_of(run: Run | None) -> tuple[Source, bool]:
+    """The photos that a run was validated on, and whether it skipped bad images."""
+    if run and (listed := RunFolder(run.path).validation).is_file():
+        return listed, False
+    if run and (options := run.options).get("dataset"):
+        return _entry(options), options["skip_bad_images"]
+    raise UserError("These weights record no data set. Name class folders or a CSV to score.")
+
+
+def trained_on(run: Run | None, paths: Sequence[str]) -> list[str]:
+    """Those of the paths whose content the run has learnt from."""
+    if not (trained := run and _trained_digests(run)):
+        return []
+    with decoding_threads() as threads:
+        digests = threads.map(content_digest, paths)
+        return [path for path, digest in zip(paths, digests, strict=True) if digest[:16] in trained]
+
+
+def _trained_digests(run: Run) -> set[str]:
+    folder = RunFolder(run.path)
+    if folder.trained.is_file():
+        return set(read_text(folder.trained).split())
+    # Release 1.0 kept no such list, so its photos must still be where they were.
+    with contextlib.suppress(UserError, KeyError), decoding_threads() as threads:
+        options = run.options
+        if folder.split.is_file():
+            source = folder.split
+        else:
+            source = _entry(options) if options.get("dataset") else options["photos"]
+        paths = [photo.path for photo in read_photos(source).photos(Role.TRAIN)]
+        return {digest[:16] for digest in threads.map(content_digest, paths)}
+    return set()
+
+
+def _entry(options: dict[str, Any]) -> Any:
+    return DataConfig.read(options["data"]).dataset(options["dataset"], options["parts"])
