@@ -250,7 +250,7 @@ def _low_byte_mode(image: Any) -> str | None:
 def _is_masked(image: Image.Image) -> bool:
     """TIFF writers call any fourth band alpha. A real one is mostly clear or opaque."""
     counts = image.getchannel("A").histogram()
-    return 2 * (counts[0] + counts[255]) > sum(counts)
+    return counts[255] > 0 and 2 * (counts[0] + counts[255]) > sum(counts)
 
 
 def _with_orientation(pixels: np.ndarray, orientation: int | None) -> Image.Image:

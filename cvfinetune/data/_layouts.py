@@ -14,8 +14,15 @@ from cvfinetune.data._config import DatasetEntry
 from cvfinetune.data._folders import Folder, is_image
 from cvfinetune.data._locating import ADVICE, Search, spread
 from cvfinetune.data._split_names import is_plain, role_of
-from cvfinetune.data._splits import IN_ORDER, Split, find_splits, unwrapped
-from cvfinetune.data._table import TABLE_SUFFIXES, WORKBOOK_SUFFIXES, NoLabels, NoPhotos, Table
+from cvfinetune.data._splits import (
+    IN_ORDER,
+    Split,
+    data_folder,
+    find_splits,
+    table_files,
+    unwrapped,
+)
+from cvfinetune.data._table import WORKBOOK_SUFFIXES, NoLabels, NoPhotos, Table
 from cvfinetune.errors import UserError, first_few
 
 logger = logging.getLogger(__name__)
@@ -72,15 +79,28 @@ class Reader:
 
     def folder(self, folder: Folder) -> Listing:
         """Whatever its layout."""
-        return self._tables_or(folder, None, lambda: self._by_splits(folder))
+
+        def by_folders() -> Listing:
+            whole = Listing()
+            inner = data_folder(folder, self._classes, whole.notes)
+            whole.extend(self._by_splits(folder) if inner is folder else self.folder(inner))
+            return whole
+
+        return self._tables_or(folder, None, by_folders)
 
     def split(self, split: Split, classes: Collection[str] = ()) -> Listing:
         """The class folders or the table in one split's folder."""
         role, folder, label = split
         if self._as_released or label is not None:
             return self._class_folders(split)
-        inner = Split(role, unwrapped(folder, {*classes, *self._classes}))
-        listing = self._tables_or(inner.folder, role, lambda: self._class_folders(inner))
+        known = {*classes, *self._classes}
+
+        def by_folders() -> Listing:
+            if (inner := unwrapped(folder, known)) is folder:
+                return self._class_folders(split)
+            return self.split(Split(role, inner), known)
+
+        listing = self._tables_or(folder, role, by_folders)
         if len(listing.names) == 1:
             listing.names = {role: [folder.place] for role in listing.names}
         return listing
@@ -159,15 +179,9 @@ class Reader:
         return self._by_tables(folder, tables, role)
 
     def _tables_in(self, folder: Folder, role: Role | None) -> tuple[list[Table], list[UserError]]:
-        """Also those in folders without images, such as annotations/."""
+        """Those that list photos, and what is wrong with the others."""
         search, tables, faults = self._chosen or Search(folder), [], []
-        paths = [folder.path / name for name in folder.files]
-        for inner in (inner for inner in folder.folders if inner not in folder.filled):
-            paths += [inner.path / name for name in inner.walk(0, strict=False)]
-        for path in paths:
-            is_table = path.suffix.lower() in TABLE_SUFFIXES and os.path.isfile(path)
-            if not is_table or "submission" in path.stem.lower():
-                continue
+        for path in table_files(folder):
             try:
                 table = Table(
                     path, self._entry, search, role_of(path.stem) if role is None else role
@@ -187,30 +201,28 @@ class Reader:
             return bool(tables)
         folders = {os.path.normpath(self._root.path / p.path): p.label for p in listing.photos}
         covered = {os.path.normpath(file) for table in tables for file in table.files}
-        if 2 * len(covered & folders.keys()) <= len(folders):
-            return False
+        learnt = [p for p in listing.photos if Role.TEST not in (p.role, role_of(p.label))]
+        covers_most = 2 * len(covered & folders.keys()) > len(learnt)
         for table in tables:
             labels = [folders.get(os.path.normpath(file)) for file in table.files]
-            named = table.named_labels
-            if table.split_column is not None:
+            named, is_for_labels = table.named_labels, _LABEL_FILES.search(table.path.stem)
+            if covers_most and table.split_column is not None:
                 return True
             if any(_agrees(table, c, labels) for c in named or range(table.width)):
                 continue
-            if named:
+            if covers_most and (named or (is_for_labels and table.width == 2)):
                 logger.warning(
                     "The labels are those of %s, and not the folders' names.", table.path
                 )
                 return True
-            doubt = f"{table.path} lists these photos, but none of its columns fits their folders."
-            if _LABEL_FILES.search(table.path.stem):
+            doubt = f"{table.path} lists photos here, but none of its columns fits their folders."
+            if covers_most and is_for_labels:
                 raise UserError(
                     f"{doubt} Choose its labels with --label_column, or, if the folders are the "
                     "classes, move the table away."
                 )
-            listing.notes.append(
-                f"{doubt} The folders are taken for the classes, unless you choose a column with "
-                "--label_column."
-            )
+            advice = "The folders are the classes, unless you choose a column with --label_column."
+            listing.notes.append(f"{doubt} {advice}")
         return False
 
     def _by_tables(self, folder: Folder, tables: list[Table], role: Role | None) -> Listing:

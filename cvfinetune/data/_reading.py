@@ -12,7 +12,7 @@ from cvfinetune.data._config import ANNOTATION_TYPES, DatasetEntry
 from cvfinetune.data._file_list import read_file_list
 from cvfinetune.data._folders import Folder
 from cvfinetune.data._layouts import Listed, Listing, Reader
-from cvfinetune.data._splits import IN_ORDER, Split, data_folder, is_file_list, released_splits
+from cvfinetune.data._splits import IN_ORDER, Split, is_file_list, released_splits, unwrapped
 from cvfinetune.errors import UserError, first_few, nearest
 
 logger = logging.getLogger(__name__)
@@ -108,7 +108,7 @@ def read_photos(
     is_stated, is_table = isinstance(source, DatasetEntry), not entry.root.is_dir()
     root = folder = Folder(entry.root.parent if is_table else entry.root)
     if not (is_stated or is_table or as_released):
-        folder = data_folder(root, classes)
+        folder = unwrapped(root, classes)
     kind, reader = entry.annotation_type, Reader(root, entry, classes, as_released)
     if not is_table and (kind == "FILE_LIST" or (kind is None and is_file_list(folder))):
         entry = dataclasses.replace(entry, root=folder.path)
@@ -123,7 +123,7 @@ def read_photos(
             for split in released_splits(root) or [Split(Role.TRAIN, root)]:
                 listing.extend(reader.split(split))
         else:
-            listing = reader.folder(folder)
+            listing = reader.folder(root)
         if not (is_table or is_stated) and len(listing.names) == 1:  # a lone split is all there is
             listing.names = {Role.TRAIN: listing.names.popitem()[1]}
             listing.photos = [photo._replace(role=Role.TRAIN) for photo in listing.photos]

@@ -1,9 +1,10 @@
 """Which folders are splits, which only wrap others, and which are classes."""
 
 import itertools
-import logging
+import os
 import re
 from collections.abc import Collection
+from pathlib import Path
 from typing import NamedTuple
 
 from cvfinetune.data._annotations import Role
@@ -11,8 +12,6 @@ from cvfinetune.data._folders import Folder
 from cvfinetune.data._split_names import further_words, is_plain, role_of
 from cvfinetune.data._table import TABLE_SUFFIXES
 from cvfinetune.errors import UserError, first_few
-
-logger = logging.getLogger(__name__)
 
 IN_ORDER = (Role.TRAIN, Role.VAL, Role.TEST)
 _ALSO_THINGS = ("train", "test", "tests", "valid")
@@ -30,31 +29,44 @@ class Split(NamedTuple):
 def unwrapped(folder: Folder, classes: Collection[str] = ()) -> Folder:
     """The folder itself, or the one below that it was only packed around."""
     inner = folder
-    while len(inner.filled) == 1 and not (inner.images or has_table(inner) or is_file_list(inner)):
+    while len(inner.filled) == 1 and not (inner.images or is_file_list(inner)):
         (inner,) = inner.filled
         if inner.name in classes:
             break
-        if has_table(inner) or is_file_list(inner) or (len(inner.filled) > 1 and not inner.images):
+        is_divided = len(inner.filled) > 1 and not inner.images
+        if is_divided or table_files(inner) or is_file_list(inner):
             return inner
     return folder
 
 
-def data_folder(root: Folder, classes: Collection[str]) -> Folder:
-    """`unwrapped`, or the one folder in it that holds splits."""
-    folder = unwrapped(root, classes)
-    if has_table(folder) or is_file_list(folder) or any(is_plain(f.name) for f in folder.filled):
-        return folder
-    holders = [inner for inner in map(unwrapped, folder.filled) if _has_sure_splits(inner)]
+def data_folder(root: Folder, classes: Collection[str], notes: list[str]) -> Folder:
+    """`unwrapped`, or else the one folder in it that holds splits."""
+    if (inner := unwrapped(root, classes)) is not root:
+        return inner
+    if is_file_list(root) or any(is_plain(folder.name) for folder in root.filled):
+        return root
+    holders = [folder for folder in root.filled if _has_sure_splits(unwrapped(folder))]
     if len(holders) > 1:
         names = first_few(holder.path for holder in holders)
         raise UserError(f"{root.path} holds several data sets: {names}. Give one of them.")
-    if holders and (others := [f.name for f in folder.filled if unwrapped(f) is not holders[0]]):
-        logger.warning("%s: left out what is no split: %s.", folder.path, first_few(others))
-    return holders[0] if holders else folder
+    if holders and (others := [other.name for other in root.filled if other not in holders]):
+        notes.append(f"{root.path}: left out what is no split: {first_few(others)}.")
+    return holders[0] if holders else root
 
 
-def has_table(folder: Folder) -> bool:
-    return any(name.lower().endswith(TABLE_SUFFIXES) for name in folder.files)
+def table_files(folder: Folder) -> list[Path]:
+    """Also those in its folders that hold no images, such as annotations/."""
+    paths, filled = (
+        [folder.path / name for name in folder.files if _is_table(name)],
+        set(folder.filled),
+    )
+    for inner in (inner for inner in folder.folders if inner not in filled):
+        paths += [inner.path / name for name in inner.walk(0, strict=False) if _is_table(name)]
+    return list(filter(os.path.isfile, paths))
+
+
+def _is_table(name: str) -> bool:
+    return name.lower().endswith(TABLE_SUFFIXES) and "submission" not in name.lower()
 
 
 def is_file_list(folder: Folder) -> bool:
@@ -99,7 +111,7 @@ def _named(folder: Folder) -> list[Split]:
 
 
 def _is_labelled(folder: Folder) -> bool:
-    return bool(folder.folders or has_table(folder))
+    return bool(folder.folders or table_files(folder))
 
 
 def _classes_in(folder: Folder) -> set[str]:

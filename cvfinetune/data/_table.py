@@ -31,6 +31,7 @@ _PATH_HEADERS = re.compile(r"(image|img|photo|picture|file|path)(file)?(path|nam
 _ID_HEADERS = re.compile(rf"{_PATH_HEADERS.pattern}(id|no|number)?")
 _LABEL_HEADERS = re.compile(r"(label|class|category|target)(label|name)?s?")
 _SPLIT_HEADERS = re.compile(r"(data)?(split|subset|partition)(name)?")
+_VAGUE_HEADERS = re.compile(r"(data)?set(name)?|usage|fold")
 _FLAG_HEADERS = re.compile(r"is(train|training|val|valid|validation|test)(image|img)?")
 
 
@@ -135,12 +136,16 @@ class Table:
         }
         taken |= {self._path_column, *self._headed(range(self.width), _LABEL_HEADERS)}
         for column in (c for c in self._filled(range(self.width)) if c not in taken):
-            header, sample = self.header.at(column), {row.at(column) for row in spread(self.rows)}
-            if _is_named(header, _SPLIT_HEADERS) or all(map(is_plain, sample - {""})):
-                roles = {role_of(value) for value in {row.at(column) for row in self.rows}} - {None}
-                if len(roles) > 1 or (roles and _is_named(header, _SPLIT_HEADERS)):
+            header, sample = self.header.at(column), [row.at(column) for row in spread(self.rows)]
+            is_headed = _is_named(header, _SPLIT_HEADERS)
+            if is_headed or _is_named(header, _VAGUE_HEADERS):
+                if any(role_of(row.at(column)) is not None for row in self.rows):
                     return column
-            if _is_named(header, _SPLIT_HEADERS) or _is_named(header, _FLAG_HEADERS):
+            elif sum(map(is_plain, sample)) > 0.9 * len(sample):
+                roles = {role_of(row.at(column)) for row in self.rows}
+                if len(roles - {None}) > 1:
+                    return column
+            if is_headed or _is_named(header, _FLAG_HEADERS):
                 logger.warning(
                     "%s: the column %r is not followed, and all photos count alike. A column of "
                     "splits holds train, val and test.",
@@ -295,6 +300,8 @@ class Table:
         first = next(listing, len(rows))
         above, below = rows[:first], rows[first:]
         headers = [row for row in above if _is_titled(row) and not self._names_photo(row)]
+        if self._id_columns:
+            headers = [r for r in above if r in headers or _is_id(r.at(self._id_columns[0]))]
         if not below and not (headers and _has_image(rows[-1])):
             raise NoPhotos(
                 f"{self.path} has no row with both an image file and a label, such as: "
@@ -334,6 +341,10 @@ def _has_image(row: Row) -> bool:
 
 def _is_named(cell: str, names: re.Pattern[str]) -> bool:
     return bool(names.fullmatch(re.sub(r"[\W_]", "", cell.casefold())))
+
+
+def _is_id(cell: str) -> bool:
+    return cell.casefold() == "id" or _is_named(cell, _ID_HEADERS)
 
 
 def _is_titled(row: Row) -> bool:

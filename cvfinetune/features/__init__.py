@@ -3,7 +3,13 @@
 from cvfinetune.features._cache import GB, LIMIT_VARIABLE, FeatureCache, content_digest
 from cvfinetune.features._dataset import CachedDataset, has_tokens, thinned
 from cvfinetune.features._features import Features, View, entry_bytes
-from cvfinetune.features._holdout import Holdout, check_divisible, deal_folds, hold_out, usual_fraction
+from cvfinetune.features._holdout import (
+    Holdout,
+    check_divisible,
+    deal_folds,
+    hold_out,
+    usual_fraction,
+)
 from cvfinetune.features._likeness import tiny_copies
 
 __all__ = ["CachedDataset", "FeatureCache", "Features", "View"]

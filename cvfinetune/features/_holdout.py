@@ -63,7 +63,9 @@ def deal_folds(photos: Sequence[Photo], features: np.ndarray, k: int, seed: int)
         counts, sizes, folds = [Counter[str]() for _ in range(k)], [0] * k, {}
         for group in sorted(order, key=groups.sizes.__getitem__, reverse=True):
             members = groups.members[group]
-            crowding = [sum(n * c[x] / groups.totals[x] for x, n in members.items()) for c in counts]
+            crowding = [
+                sum(n * c[x] / groups.totals[x] for x, n in members.items()) for c in counts
+            ]
             _, _, fold = min(zip(crowding, sizes, range(k), strict=True))
             folds[group] = fold
             counts[fold].update(members)
@@ -150,5 +152,5 @@ def _announce(holdout: Holdout, labels: Sequence[str], parted: set[str], fractio
         logger.warning("Too few different photos to validate: %s.", first_few(unchecked))
     if flattered := sorted(parted & set(held)):
         logger.warning(
-            "Nearly all photos look alike, so validation may flatter: %s.", first_few(flattered)
+            "Most photos look alike, so validation may flatter: %s.", first_few(flattered)
         )
