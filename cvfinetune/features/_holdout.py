@@ -152,5 +152,5 @@ def _announce(holdout: Holdout, labels: Sequence[str], parted: set[str], fractio
         logger.warning("Too few different photos to validate: %s.", first_few(unchecked))
     if flattered := sorted(parted & set(held)):
         logger.warning(
-            "Nearly all photos look alike, so validation may flatter: %s.", first_few(flattered)
+            "Most photos look alike, so validation may flatter: %s.", first_few(flattered)
         )
