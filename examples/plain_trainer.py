@@ -28,6 +28,7 @@ model = ModelFactory.new(
     n_classes=annotations.n_classes,
     input_size=args.size,
 )
+model.class_names = annotations.class_names  # for `cvfinetune predict result`
 classifier = chainer.links.Classifier(model)
 crops = Augmentation(["random_crop"])
 train = ImageDataset(annotations, annotations.train_uuids, model.preprocessing, crops)

@@ -1,6 +1,7 @@
 """Plain npz files with one JSON entry, and Chainer objects to and from their arrays."""
 
 import json
+import math
 import zipfile
 import zlib
 from collections.abc import Callable, Mapping
@@ -12,10 +13,13 @@ import chainer
 import numpy as np
 
 from cvfinetune._storage._atomic import replacing
+from cvfinetune._storage._meta import faults
 from cvfinetune.errors import UserError
 
 META_KEY = "__meta__"
 FORMAT_VERSION = 2
+# Trained weights hardly compress, so a file that unpacks to far more than its size is none.
+_MOST_GROWTH, _ALWAYS_UNPACKED = 20, 2**30
 
 
 @dataclass
@@ -31,11 +35,14 @@ class Archive:
         arrays = {}
         try:
             with zipfile.ZipFile(path) as archive:
+                _check_growth(archive, path)
                 for name in archive.namelist():
                     key = name.removesuffix(".npy")
                     if key != name and (key == META_KEY or wanted(key)):
                         arrays[key] = _read_array(archive, name)
             meta = json.loads(str(arrays.pop(META_KEY, "{}")))
+        except UserError:
+            raise
         except (
             OSError,
             ValueError,
@@ -45,11 +52,14 @@ class Archive:
             zlib.error,
         ) as error:
             raise DamagedFile(f"{path} is damaged, or not an npz file ({error}).") from error
-        if meta.get("format", FORMAT_VERSION) > FORMAT_VERSION:
+        version = meta.get("format") if isinstance(meta, dict) else None
+        if isinstance(version, int) and version > FORMAT_VERSION:
             raise UserError(
-                f"{path} has format version {meta['format']}, and this release reads up to "
+                f"{path} has format version {version}, and this release reads up to "
                 f"{FORMAT_VERSION}. Upgrade cvfinetune."
             )
+        for fault in faults(meta):
+            raise DamagedFile(f"{path} is not as cvfinetune writes it: {fault}.")
         # A damaged directory can hide entries without any CRC failing.
         if meta and len(archive.namelist()) != meta.get("entries"):
             raise DamagedFile(f"{path} is damaged: some of its arrays are gone.")
@@ -77,14 +87,29 @@ class DamagedFile(UserError):
     """A file that is not a whole npz archive."""
 
 
+def _check_growth(archive: zipfile.ZipFile, path: Path) -> None:
+    unpacked = sum(entry.file_size for entry in archive.infolist())
+    if unpacked > max(_ALWAYS_UNPACKED, _MOST_GROWTH * Path(path).stat().st_size):
+        raise DamagedFile(
+            f"{path} would unpack to {unpacked / 2**30:,.1f} GiB. The limit is 1 GiB, or "
+            f"{_MOST_GROWTH} times the file's size if that is more."
+        )
+
+
 def _read_array(archive: zipfile.ZipFile, name: str) -> Any:
+    npy, size = np.lib.format, archive.getinfo(name).file_size
     with archive.open(name) as entry:
         try:
-            array = np.lib.format.read_array(entry, allow_pickle=False)
-        except ValueError as error:
-            if "allow_pickle" not in str(error):
-                raise
-            array = None  # how Chainer stores an uninitialised parameter
+            is_first = npy.read_magic(entry) == (1, 0)
+            header = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
+            shape, _, dtype = header(entry)
+            array = None  # Chainer pickles an uninitialised parameter
+            if not dtype.hasobject:
+                # NumPy would take the memory first.
+                if math.prod(shape) * max(dtype.itemsize, 1) > size:
+                    raise ValueError(f"{name} states the shape {shape}, and has {size} bytes")
+                entry.seek(0)
+                array = npy.read_array(entry, allow_pickle=False)
         except Exception as error:  # NumPy's header parser raises many kinds
             raise ValueError(error) from error
         entry.read()  # the CRC is checked at the entry's end

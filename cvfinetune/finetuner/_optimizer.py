@@ -1,4 +1,4 @@
-"""The optimizer and hooks that the options name."""
+"""The adapters, the optimizer and the hooks that the options name."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import chainer
 from chainer import optimizers
 
 from cvfinetune import optimizer_hooks as hooks
+from cvfinetune.models import add_adapters
 from cvfinetune.optimizer_hooks import rate_name
 from cvfinetune.options import Options
 from cvfinetune.training.extensions import attribute
@@ -17,6 +18,13 @@ _CLASSES = {
     "adamw": optimizers.AdamW,
 }
 _OLD_EPS = {"adam": 1e-2, "rmsprop": 1e-2}  # results of 0.12 depend on it
+
+
+def adapt(clf: chainer.Link, options: Options) -> None:
+    """What --freeze names gets no adapter, so that runs of any seed share its cached output."""
+    if options.lora:
+        frozen = [keyword for keyword in options.freeze if keyword != "backbone"]
+        add_adapters(clf, options.lora, options.lora_targets, spare=frozen)
 
 
 def new_optimizer(

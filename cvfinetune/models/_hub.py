@@ -1,21 +1,36 @@
-"""Pretrained weights from the Hugging Face hub, or from a folder that is laid out as there."""
+"""Pretrained weights from the Hugging Face hub, or from a folder that is laid out as there.
 
+A repository is an absolute path, or an id that may end in @ and a branch, a tag or a commit.
+"""
+
+import contextlib
+import dataclasses
+import errno
 import logging
 import re
+import time
 from pathlib import Path
+from typing import Any
 
 from cvfinetune.errors import UserError
 from cvfinetune.models._base import Model
-from cvfinetune.models._config import PROCESSOR_FILE, has_processor, reading
+from cvfinetune.models._config import PROCESSOR_FILE, description_beside, has_processor, reading
+from cvfinetune.models._foreign import INDEX, PICKLE, WHOLE, conversion, shard_names
 from cvfinetune.models._weights import Weights
 
 _logger = logging.getLogger(__name__)
 _PATIENCE_SECONDS = 10
+_PAUSES_SECONDS = (0.5, 2.0)  # before a busy hub is asked again
+_BUSY = (429, 500, 502, 503, 504)
+
+
+class _Absent(UserError):
+    """The repository is there, and lacks the file."""
 
 
 def is_hub_id(name: str) -> bool:
-    is_file = name.endswith((".npz", ".safetensors"))
-    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)) and not is_file
+    is_file = name.endswith((".npz", ".safetensors", ".pth", ".pt", ".bin"))
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(@\w[\w./-]*)?", name)) and not is_file
 
 
 def download_weights(model: Model) -> Weights:
@@ -25,42 +40,145 @@ def download_weights(model: Model) -> Weights:
     if model.hub_id is None:
         raise UserError(
             f"{model.model_type} has no weights on the hub. Name a file with --weights or under "
-            "MODELS in data.yml, or use --from_scratch."
+            "MODELS in data.yml, or start from random ones with `cvfinetune train --from_scratch`."
         )
-    return fetch_weights(model.hub_id)
+    return fetch_weights(model.hub_id, needs_config=False)
 
 
-def fetch_weights(repository: str) -> Weights:
-    fetch_configs(repository)  # `Weights.read` finds them beside the weights
-    return Weights.read(_fetch(repository, "model.safetensors"))
+def fetch_weights(repository: str, *, needs_config: bool = True) -> Weights:
+    if Path(repository).is_absolute():
+        return Weights.read(repository)
+    path = _fetch_tensors(repository)
+    try:
+        config = fetch_configs(repository)  # second, so that it is no older than the weights
+    except UserError as error:
+        if needs_config:
+            raise
+        # timm caches the weights alone.
+        _logger.warning("%s Taking the model's usual preprocessing.", error)
+        return Weights.read(path)
+    return dataclasses.replace(Weights.read(path), description=description_beside(config))
 
 
 def fetch_configs(repository: str) -> Path:
     """The config.json of a hub id or a folder, with the other config files beside it."""
+    if Path(repository).is_absolute():
+        return Path(repository, "config.json")
     path = _fetch(repository, "config.json")
     with reading(path) as config:
-        if has_processor(config):
-            _fetch(repository, PROCESSOR_FILE)
+        wants_processor = has_processor(config)
+    if wants_processor and _cached(repository, PROCESSOR_FILE) is None:
+        with contextlib.suppress(_Absent):  # reading the config warns of that
+            if _fetch(repository, PROCESSOR_FILE).parent != path.parent:  # a later commit
+                return _fetch(repository, "config.json")
     return path
 
 
-def _fetch(repository: str, filename: str) -> Path:
-    if Path(repository).is_absolute():
-        return Path(repository, filename)
+def _fetch_tensors(repository: str) -> Path:
+    """The one file, or the index with all its shards beside it."""
+    if isinstance(whole := _cached(repository, WHOLE), str):
+        return Path(whole)
+    if not isinstance(_cached(repository, INDEX), str):
+        with contextlib.suppress(_Absent):
+            return _fetch(repository, WHOLE)
+    try:
+        index = _fetch(repository, INDEX)
+    except _Absent:
+        raise UserError(
+            f"{repository} has no {WHOLE} on the hub. If it has a {PICKLE}, that is a PyTorch "
+            "pickle, which is never opened. Convert it, and give the folder in place of the id:\n"
+            f"  {_download_command(repository)} --local-dir converted\n"
+            f"  {conversion(Path('converted', PICKLE))}"
+        ) from None
+    for name in shard_names(index):
+        _fetch(repository, name)
+    return index
+
+
+def _split(repository: str) -> tuple[str, dict[str, Any]]:
+    """The id, and the client's keywords for its revision."""
+    name, _, revision = repository.partition("@")
+    return name, {"revision": revision} if revision else {}
+
+
+def _cached(repository: str, filename: str) -> object:
+    """A path as text, None if nothing is known, or else a mark that there is no such file."""
     import huggingface_hub as hub
 
-    cached = hub.try_to_load_from_cache(repository, filename)
-    if isinstance(cached, str):
-        return Path(cached)
+    name, pinned = _split(repository)
     try:
-        # The download itself retries for a long time before it gives up.
-        hub.get_hf_file_metadata(hub.hf_hub_url(repository, filename), timeout=_PATIENCE_SECONDS)
-        _logger.info("Downloading %s of %s", filename, repository)
-        return Path(hub.hf_hub_download(repository, filename))
+        return hub.try_to_load_from_cache(name, filename, **pinned)
+    except ValueError as error:
+        raise UserError(f"{repository} is no hub id: {error}") from error
+
+
+def _fetch(repository: str, filename: str) -> Path:
+    import huggingface_hub as hub
+    from huggingface_hub.errors import EntryNotFoundError
+
+    if isinstance(cached := _cached(repository, filename), str):
+        return Path(cached)
+    name, pinned = _split(repository)
+    try:
+        # The download retries for a long time before it gives up, so a quick question comes first.
+        with contextlib.suppress(EntryNotFoundError):  # the download caches that fact
+            _ask_for(hub.hf_hub_url(name, filename, **pinned))
+            _logger.info("Downloading %s of %s", filename, repository)
+        return Path(hub.hf_hub_download(name, filename, **pinned))
     except Exception as error:  # its kinds depend on the HTTP library that the client uses
-        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
-        raise UserError(
-            f"Cannot download {repository} from the Hugging Face hub, and it is not cached "
-            f"({reason}). Run `hf download {repository}` where there is a network, or name a file "
-            "with --weights, or use --from_scratch."
-        ) from error
+        raise _explained(error, repository, filename) from error
+
+
+def _ask_for(url: str) -> None:
+    import huggingface_hub as hub
+
+    for pause in (*_PAUSES_SECONDS, None):
+        try:
+            hub.get_hf_file_metadata(url, timeout=_PATIENCE_SECONDS)
+            return
+        except OSError as error:
+            if pause is None or _status(error) not in _BUSY:
+                raise
+            time.sleep(pause)
+
+
+def _explained(error: Exception, repository: str, filename: str) -> UserError:
+    """Commands differ in their flags, so the advice names none."""
+    from huggingface_hub import errors
+
+    name, _, revision = repository.partition("@")
+    reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+    if isinstance(error, errors.GatedRepoError):
+        return UserError(
+            f"{name} is gated. Accept its terms on its page of the Hugging Face hub, and then "
+            "log in with `hf auth login`, or set HF_TOKEN."
+        )
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return UserError(
+            f"The Hugging Face hub has no model {name}. Check its spelling. If it is private, "
+            "log in with `hf auth login`, or set HF_TOKEN."
+        )
+    if isinstance(error, errors.RevisionNotFoundError):
+        return UserError(f"{name} has no branch, tag or commit {revision!r} on the hub.")
+    if isinstance(error, errors.EntryNotFoundError) and _status(error) == 404:
+        return _Absent(f"{repository} has no {filename} on the hub.")
+    if _status(error) in _BUSY:
+        advice = f"The hub is busy (HTTP {_status(error)}). Try again in a few minutes."
+    elif _status(error):
+        advice = f"The hub refuses it (HTTP {_status(error)}). Check HF_TOKEN and HF_ENDPOINT."
+    elif getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
+        advice = f"The cache cannot be written ({reason}). Set HF_HOME to another folder."
+    else:
+        advice = (
+            f"The hub cannot be reached ({reason}). Run `{_download_command(repository)}` where "
+            "there is a network, and copy or share $HF_HOME."
+        )
+    return UserError(f"{filename} of {repository} is not cached. {advice}")
+
+
+def _status(error: Exception) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
+def _download_command(repository: str) -> str:
+    return f"hf download {repository.replace('@', ' --revision ')}"

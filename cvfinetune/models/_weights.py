@@ -8,18 +8,21 @@ from typing import Any, Self
 
 import chainer
 import numpy as np
-import safetensors.numpy
 
 from cvfinetune._storage import Archive, RunFolder, read_checkpoint, restore, shapes_of, state_of
 from cvfinetune.errors import UserError, first_few
+from cvfinetune.kernels import is_adapter
 from cvfinetune.models._base import Arrays, Model, models_in
 from cvfinetune.models._config import description_beside
+from cvfinetune.models._foreign import read_foreign, weights_in
+from cvfinetune.models._lora import merged, restore_merged
 from cvfinetune.preprocessing import Preprocessing
 from cvfinetune.runs import Run
 from cvfinetune.tasks import described_task
 
 _logger = logging.getLogger(__name__)
 _MODEL = "model/"
+_WRAPPERS = ("module.", "predictor/")  # PyTorch's DataParallel, and Chainer's Classifier
 
 
 @dataclass
@@ -36,10 +39,12 @@ class Weights:
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> "Weights":
-        """Open an npz or safetensors file, a checkpoint, or a run folder."""
+        """Open an npz or safetensors file, a checkpoint, or a run's or a hub model's folder."""
         if isinstance(path, Weights):
             return path
         path = Path(path).expanduser()
+        if path.is_dir() and not RunFolder(path).results():
+            path = weights_in(path) or path
         if path.is_dir():
             run = Run(path)
             if run.weights in RunFolder(path).all_checkpoints():  # the newest may be damaged
@@ -52,8 +57,8 @@ class Weights:
             )
         if not path.is_file():
             raise UserError(f"The weights file {path} does not exist.")
-        if path.suffix == ".safetensors":
-            return cls(str(path), _in_classifier(_read_safetensors(path)), description_beside(path))
+        if (arrays := read_foreign(path)) is not None:
+            return cls(str(path), _in_classifier(arrays), description_beside(path))
         return cls.of_archive(path, Archive.read(path))
 
     @classmethod
@@ -67,9 +72,8 @@ class Weights:
         }
         is_imagenet = any(np.size(arrays.get(key, ())) == 1000 for key in ("fc6/b", "fc8/b"))
         description = archive.meta.get("model") or {}
-        return cls(
-            str(source), _in_classifier(arrays), description, not (description or is_imagenet)
-        )
+        arrays = _in_classifier(merged(arrays))
+        return cls(str(source), arrays, description, not (description or is_imagenet))
 
     def below(self, prefix: str) -> "Weights":
         """The weights of the model, or the classifier, whose keys begin with `prefix`."""
@@ -88,12 +92,17 @@ class Weights:
     @classmethod
     def of_model(cls, model: Model) -> Self:
         """A copy of the model as it is now."""
-        arrays = {_MODEL + key: array for key, array in state_of(model).items()}
+        arrays = {_MODEL + key: array for key, array in merged(state_of(model)).items()}
         return cls(model.model_type, arrays, model.description())
 
     @property
     def has_head(self) -> bool:
         return self.description.get("has_head", True)
+
+    @property
+    def is_from_tf_slim(self) -> bool:
+        """Whether these are TF-slim's variables, which were trained on pixels from -1 to 1."""
+        return any("/Conv2d_1a_3x3/" in key for key in self.arrays)
 
     @property
     def model_arrays(self) -> dict[str, np.ndarray]:
@@ -102,13 +111,17 @@ class Weights:
     def configure(self, model: Model, *, keep_head: bool, name: str = "model") -> Arrays:
         """Give a model all that the weights mean, and return the arrays that are for it."""
         head = f"{model.clf_layer_name}/"
-        arrays = model.adapt_to(_below(self.arrays, f"{name}/") or self.model_arrays)
-        if "preprocessing" in self.description:
-            model.preprocessing = Preprocessing(**self.description["preprocessing"])
+        arrays = _below(self.arrays, f"{name}/") or self.model_arrays
+        try:
+            arrays = model.adapt_to(_unwrapped(arrays, model))
+            if "preprocessing" in self.description:
+                model.preprocessing = Preprocessing(**self.description["preprocessing"])
+        except (ValueError, TypeError, LookupError) as error:
+            raise UserError(f"{self.source} does not fit {model.model_type}: {error}") from error
         if not keep_head:
             return {key: array for key, array in arrays.items() if not key.startswith(head)}
-        if np.ndim(arrays.get(f"{head}W", 0)) == 2:
-            model.reinitialize_clf(*arrays[f"{head}W"].shape)
+        if (rows := arrays.get(f"{head}W")) is not None and rows.ndim == 2 and rows.size:
+            model.reinitialize_clf(*rows.shape)
         model.class_names = self.description.get("class_names")
         model.task = described_task(self.description)
         model.pooling = self.description.get("pooling", model.pooling)
@@ -125,7 +138,7 @@ class Weights:
             arrays = self.configure(model, keep_head=keep_head, name=name)
             head = f"{model.clf_layer_name}/"
             self._check_fit(model, arrays, optional=() if keep_head else (head,), strict=strict)
-            restore(model, arrays)
+            restore_merged(model, arrays)
         self._load_extras(target, tuple(f"{name}/" for name in names), keep_head)
         if self.maybe_mirrored and model.variant == "caffe":
             _logger.warning(
@@ -137,7 +150,7 @@ class Weights:
     def _check_fit(
         self, model: Model, arrays: Arrays, optional: tuple[str, ...], strict: bool
     ) -> None:
-        shapes = shapes_of(model)
+        shapes = {key: shape for key, shape in shapes_of(model).items() if not is_adapter(key)}
         unborn = {path[1:] for path, param in model.namedparams() if param.array is None}
         needed = [key for key in shapes if not key.startswith(optional) and key[-2:] != "/N"]
         missing = [key for key in needed if key not in arrays]
@@ -196,7 +209,8 @@ def describe(link: chainer.Link) -> dict[str, Any] | None:
 
 
 def save_weights(path: str | Path, link: chainer.Link, **meta: Any) -> None:
-    Archive(state_of(link), {"kind": "weights", "model": describe(link), **meta}).write(Path(path))
+    meta = {"kind": "weights", "model": describe(link), **meta}
+    Archive(merged(state_of(link)), meta).write(Path(path))
 
 
 def _finite(array: np.ndarray) -> bool:
@@ -213,8 +227,11 @@ def _in_classifier(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     return {_MODEL + key: array for key, array in arrays.items()}
 
 
-def _read_safetensors(path: Path) -> dict[str, np.ndarray]:
-    try:
-        return safetensors.numpy.load_file(path)
-    except (safetensors.SafetensorError, OSError, TypeError) as error:
-        raise UserError(f"{path} cannot be read as a safetensors file ({error}).") from error
+def _unwrapped(arrays: Arrays, model: Model) -> Arrays:
+    """Without the prefixes that wrappers add to a model's keys. torch.compile's may be anywhere."""
+    arrays = {key.replace("_orig_mod.", ""): array for key, array in arrays.items()}
+    own = {f"{child.name}/" for child in model.children()}
+    for prefix in _WRAPPERS:
+        if arrays and prefix not in own and all(key.startswith(prefix) for key in arrays):
+            return _unwrapped(_below(arrays, prefix), model)
+    return arrays

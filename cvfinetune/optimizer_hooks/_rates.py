@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import chainer
 
 from cvfinetune.errors import UserError
+from cvfinetune.kernels import is_adapter
 from cvfinetune.models import first_matches, models_in
 from cvfinetune.optimizer_hooks._optimizer import base_rate, checked_amount, hooks_of, rate_name
 
@@ -184,6 +185,7 @@ def _divide(link: chainer.Link, hooks: list[_RateHook]) -> list[RateGroup]:
     groups: dict[str, RateGroup] = {}
     for path, param in link.namedparams():
         shares = [opinion[path] for opinion in opinions if path in opinion]
+        shares = [Share("lora")] * is_adapter(path) + shares
         scheduled = [share for share in shares if share.schedule]
         if len(scheduled) > 1:
             labels = " and ".join(repr(share.label) for share in scheduled)
