@@ -24,6 +24,9 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--gpu", "-g", type=int, default=0, metavar="ID", help="-1 for none")
     args = parser.read(argv)
     import chainer
+    import numpy as np
+
+    from cvfinetune import kernels
 
     show(f"cvfinetune {cvfinetune.__version__}, Python {platform.python_version()}")
     show(f"{platform.platform()}\nchainer {chainer.__version__}")
@@ -36,6 +39,8 @@ def main(argv: list[str]) -> None:
                 show(f'{name} is missing. {purpose}: pip install ".[{extra}]" in the checkout.')
 
     faults = []
+    if "libgomp" in kernels.describe_backend(np):
+        faults.append(kernels.WITHOUT_GOMP)
     if _has_fault(_check_cpu()):
         faults.append("A kernel of the CPU failed. Avoid it with --backend chainer.")
     if args.gpu != -1 and _has_fault(_check_gpu(args.gpu)):
@@ -52,6 +57,8 @@ def _check_cpu() -> "list[Finding]":
     from cvfinetune.kernels import UNIT_PATHS, examine
 
     show(f"\nCPU\n  {(described := kernels.describe_backend(np))}")
+    if "libgomp" in described:
+        return []  # there are no kernels to check
     if described.startswith("Chainer"):
         show("  On x86-64 Linux, pip install onednn-cpu-gomp==2023.2.0. It also needs libgomp.")
     return _shown("fp32", examine(-1, "auto", "fp32", UNIT_PATHS))

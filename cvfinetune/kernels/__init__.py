@@ -1,8 +1,15 @@
 """Fused units over stock Chainer links, and the back ends that make them fast."""
 
 from cvfinetune.kernels._accelerate import accelerate
-from cvfinetune.kernels._activations import ACTIVATIONS, activate, channels_first, channels_last
+from cvfinetune.kernels._activations import (
+    ACTIVATIONS,
+    activate,
+    channels_first,
+    channels_last,
+    drop_path,
+)
 from cvfinetune.kernels._backends import (
+    WITHOUT_GOMP,
     describe_backend,
     has_bfloat16,
     open_gpu,

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import logging
 from collections.abc import Iterator
 from contextvars import ContextVar
 from types import ModuleType
@@ -22,6 +23,12 @@ _PACKAGES = {"onednn": "onednn", "cudnn": "cuda"}
 _ARRAY_MODULES = {"onednn": "numpy", "cudnn": "cupy"}
 _AUTOMATIC = {module: name for name, module in _ARRAY_MODULES.items()}
 
+WITHOUT_GOMP = (
+    "The system lacks libgomp, so the fast CPU kernels are off, and training takes about four "
+    "times as long, or more. Run `apt install libgomp1`, or `dnf install libgomp`."
+)
+
+_logger = logging.getLogger(__name__)
 _selected = ContextVar("backend", default="auto")
 
 
@@ -118,6 +125,8 @@ def _load(name: str) -> Backend | str:
         backend = cast(Backend, importlib.import_module(f"{__package__}.{_PACKAGES[name]}"))
         backend.describe()
     except (ImportError, OSError) as error:
+        if "libgomp" in str(error):
+            _logger.warning("%s", WITHOUT_GOMP)
         return f"{name} cannot be loaded: {error}"
     return backend
 

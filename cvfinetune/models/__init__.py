@@ -1,11 +1,22 @@
 """Backbones as named stages, the classifier around them, and their weight files."""
 
-from cvfinetune.models import _chainercv2, _vit  # they register themselves
+# The families register themselves.
+from cvfinetune.models import (
+    _chainercv2,
+    _clip,
+    _convnext,
+    _efficientnet,
+    _mobilenet,
+    _siglip,
+    _vit,
+)
 from cvfinetune.models._base import Model, Stage, infer, infer_on_device, models_in
 from cvfinetune.models._classifier import Classifier
+from cvfinetune.models._families import SUGGESTIONS
 from cvfinetune.models._hub import download_weights, fetch_weights, is_hub_id
 from cvfinetune.models._inception import InceptionV3, InceptionV3HD
 from cvfinetune.models._keywords import first_matches, select
+from cvfinetune.models._library_files import hub_files
 from cvfinetune.models._lora import add_adapters, restore_merged
 from cvfinetune.models._loss import (
     CrossEntropy,

@@ -18,6 +18,7 @@ Arrays = Mapping[str, np.ndarray]
 HEAD_INITIALIZER = chainer.initializers.Normal(0.01)
 # Over a whole map there is no padding, which is all that sets the three averages apart.
 _POOLINGS = ("g_avg", "avg", "tf_avg", "max")
+PRETRAINED_POOLING = "pretrained"  # for a model that has more than one of its own
 _OUTPUTS = ("map", "tokens", "vector")
 
 
@@ -76,7 +77,7 @@ class Model(chainer.Chain):
     input_sizes: ClassVar[tuple[int, int]] = (224, 448)
     """What `infer` and `infer_big` stand for."""
 
-    min_size: ClassVar[int] = 0
+    min_size: int = 0
     """The shortest image side that it takes, where it has a limit."""
 
     size_multiple: int = 8
@@ -145,12 +146,41 @@ class Model(chainer.Chain):
         return kernels.global_average_pool(x)
 
     def set_pooling(self, name: str) -> None:
-        """Choose the pooling before the head: "max", or "g_avg", "avg" or "tf_avg" for the mean."""
+        """Choose the pooling before the head: "max", or "g_avg", "avg" or "tf_avg" for the mean.
+
+        "pretrained" keeps the one that came with the weights.
+        """
+        if name == PRETRAINED_POOLING:
+            return
         if name not in _POOLINGS:
-            raise UserError(f"There is no pooling {name!r} (--pooling). {nearest(name, _POOLINGS)}")
+            hint = nearest(name, [*_POOLINGS, PRETRAINED_POOLING])
+            raise UserError(f"There is no pooling {name!r} (--pooling). {hint}")
         if name != "g_avg" and all(stage.run != self.global_pool for stage in self.stages()):
             raise UserError(f"{self.model_type} has no pooling for --pooling {name} to replace.")
         self.pooling = name
+
+    def use_plain_head(self) -> None:
+        """Pool as the classifier of its library does, so that it can go back there.
+
+        Most models do so anyway. The others need a fresh head after this.
+        """
+
+    def residual_blocks(self) -> list[chainer.Link]:
+        """Lowest first. Each drops its branches with the chance in its attribute `drop_path`."""
+        return []
+
+    def set_drop_path(self, rate: float) -> None:
+        """Stochastic depth: in training, an image skips the last block with the chance `rate`.
+
+        The chance falls evenly to none at the first block.
+        """
+        if not 0 <= rate < 1:
+            raise UserError(f"--drop_path must be at least 0 and below 1, not {rate}.")
+        blocks = self.residual_blocks()
+        if rate and not blocks:
+            raise UserError(f"{self.model_type} has no residual blocks for --drop_path to skip.")
+        for block, chance in zip(blocks[::-1], np.linspace(rate, 0, len(blocks)), strict=True):
+            block.drop_path = float(chance)
 
     def prepare(self, image: Any, size: Any = None) -> np.ndarray:
         """An image as these weights expect it: float32 of shape (3, size, size)."""
@@ -210,6 +240,16 @@ class Model(chainer.Chain):
     def adapt_to(self, arrays: Arrays) -> Arrays:
         """Become the variant that a file's arrays belong to, and return them under our paths."""
         return arrays
+
+    def to_library(self, arrays: Arrays) -> tuple[dict[str, Any], Arrays]:
+        """The reverse of `from_config` and `adapt_to`: a config.json, and arrays under its keys.
+
+        Raise NotImplementedError with a part of the head that the library cannot express.
+        """
+        raise UserError(
+            f"This {self.model_type} came from neither timm nor transformers, so it cannot go "
+            "back there. ONNX can hold it: export without --format hub."
+        )
 
     @classmethod
     def identify(cls, arrays: Arrays) -> str | None:

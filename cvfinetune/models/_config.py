@@ -4,22 +4,39 @@ import contextlib
 import functools
 import json
 import logging
+import math
+import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
 from cvfinetune._text import read_text
-from cvfinetune.errors import UserError
+from cvfinetune.errors import UserError, first_few
+from cvfinetune.kernels import ACTIVATIONS
+from cvfinetune.models._base import Arrays
 from cvfinetune.models._families import config_types
 
-# A run reads a config several times.
-warn_once = functools.cache(logging.getLogger(__name__).warning)
+_logger = logging.getLogger(__name__)
+warn_once = functools.cache(_logger.warning)  # a run reads a config several times
 
 PROCESSOR_FILE = "preprocessor_config.json"
 _IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
+PROBLEM_TYPES = {  # transformers' names for our tasks
+    "classification": "single_label_classification",
+    "multi_label": "multi_label_classification",
+    "regression": "regression",
+}
+TIMM_FRAMINGS = {"crop": "center", "squash": "squash", "pad": "border"}
+_TIMM_POOLINGS = {"g_avg": "avg", "avg": "avg", "tf_avg": "avg", "max": "max"}
+_THEIR_ACTIVATIONS = {
+    **dict.fromkeys(["gelu_pytorch_tanh", "gelu_new"], "gelu_tanh"),
+    "swish": "silu",
+    "hardswish": "hard_swish",
+}
+_DROPOUT = re.compile(r"drop(out(_prob)?|(_path|_block)?_rate)$")
 
 
 @contextlib.contextmanager
@@ -39,14 +56,61 @@ def has_processor(config: dict[str, Any]) -> bool:
     return config.get("model_type") in config_types()
 
 
+def has_classifier(config: dict[str, Any]) -> bool:
+    return "ForImageClassification" in str(config.get("architectures"))
+
+
+def activation_in(config: dict[str, Any], key: str) -> str:
+    name = _THEIR_ACTIVATIONS.get(config[key], config[key])
+    if name not in ACTIVATIONS:
+        raise NotImplementedError(f"{key} {name}")
+    return name
+
+
+def warn_of_dropout(settings: dict[str, Any]) -> None:
+    if dropouts := [key for key, value in settings.items() if _DROPOUT.search(key) and value]:
+        warn_once("The config's %s has no effect here. See --drop_path.", first_few(dropouts))
+
+
+def without(arrays: Arrays, pattern: str, what: str | None = None) -> Arrays:
+    """Those whose keys do not match. `what` tells the user what the others are."""
+    unused = {key: None for key in arrays if re.search(pattern, key)}
+    if unused and what:
+        _logger.info("Left out %s: %s.", what, first_few(unused, 3))
+    return {key: array for key, array in arrays.items() if key not in unused}
+
+
 def timm_arguments(config: dict[str, Any]) -> dict[str, Any]:
-    """The model_args that change the backbone."""
-    given = config.get("model_args", {}).items()
+    """The model_args that change the backbone, and its pooling if the config names one."""
+    given = config.get("model_args") or {}
+    warn_of_dropout(given)
+    given = given | {"global_pool": config.get("global_pool") or given.get("global_pool")}
+    idle = [("in_chans", 3), ("global_pool", None), ("global_pool", "")]
     return {
         key: value
-        for key, value in given
-        if key != "num_classes" and (key, value) != ("in_chans", 3)
+        for key, value in given.items()
+        if key != "num_classes" and (key, value) not in idle and not _DROPOUT.search(key)
     }
+
+
+def timm_keywords(config: dict[str, Any], known: Iterable[str] = ()) -> dict[str, Any]:
+    """A convolutional network's name, its pooling, and the model_args, which must be `known`."""
+    arguments = timm_arguments(config)
+    pooling = arguments.pop("global_pool", "avg").removeprefix("fast")
+    if pooling.endswith("avgmax"):
+        raise NotImplementedError(f"global_pool {pooling}")
+    if unknown := {key: value for key, value in arguments.items() if key not in known}:
+        raise NotImplementedError(f"the model_args {unknown}")
+    pooled = {"pooling": "max"} if pooling == "max" else {}
+    return {"name": config["architecture"], **pooled, **arguments}
+
+
+def timm_config(name: str, arguments: dict[str, Any], pooling: str) -> dict[str, Any]:
+    """The reverse of `timm_keywords`."""
+    if pooling not in _TIMM_POOLINGS:
+        raise NotImplementedError(f"the pooling {pooling}")
+    pooled = {"global_pool": _TIMM_POOLINGS[pooling]}
+    return {"architecture": name, **pooled, "model_args": arguments | pooled, "pretrained_cfg": {}}
 
 
 def description_beside(weights: Path) -> dict[str, Any]:
@@ -60,13 +124,16 @@ def description_beside(weights: Path) -> dict[str, Any]:
             has_head, names = config.get("num_classes") != 0, config.get("label_names") or []
         elif has_processor(config):
             preprocessing = _processor_beside(path, config)
-            has_head = "ForImageClassification" in str(config.get("architectures"))
+            has_head = has_classifier(config)
             labels = config.get("id2label") or {}
             names = [labels[str(row)] for row in range(len(labels))]
         else:
             return {}
         names = _distinct(names) if has_head else None
-    return {"preprocessing": preprocessing, "class_names": names, "has_head": has_head}
+        tasks = {theirs: ours for ours, theirs in PROBLEM_TYPES.items() if ours != "classification"}
+        task = tasks.get(config.get("problem_type", "")) if has_head else None
+    described = {"preprocessing": preprocessing, "class_names": names, "has_head": has_head}
+    return described | ({"task": task} if task else {})
 
 
 def _distinct(names: list[str]) -> list[str] | None:
@@ -78,9 +145,10 @@ def _distinct(names: list[str]) -> list[str] | None:
 
 
 def _timm_preprocessing(timm: dict[str, Any]) -> dict[str, Any]:
+    framings = {theirs: ours for ours, theirs in TIMM_FRAMINGS.items()}
     return {
         "size": timm["input_size"][-1],
-        "framing": "squash" if timm.get("crop_mode") == "squash" else "crop",
+        "framing": framings.get(timm.get("crop_mode", ""), "crop"),
         "crop_fraction": timm["crop_pct"],
         **{key: timm[key] for key in ("interpolation", "mean", "std")},
     }
@@ -88,13 +156,19 @@ def _timm_preprocessing(timm: dict[str, Any]) -> dict[str, Any]:
 
 def _processor_beside(config_path: Path, config: dict[str, Any]) -> dict[str, Any]:
     path = config_path.with_name(PROCESSOR_FILE)
-    usual = {"size": config.get("image_size", 224), "resample": 3, **_IMAGENET}
+    side = (config.get("vision_config") or config).get("image_size", 224)
+    usual = {"size": side, "resample": 3, **_IMAGENET}
     usual |= config_types()[config["model_type"]]
+    if not path.is_file() and path.with_name("processor_config.json").is_file():
+        path = path.with_name("processor_config.json")  # as saved together with a tokenizer
     if not path.is_file():
         warn_once("There is no %s. Taking the usual preprocessing of its kind.", path)
         return _transformers_preprocessing(usual)
     with reading(path) as processor:
-        given = {key: value for key, value in processor.items() if value is not None}
+        stated = processor.get("image_processor", processor)
+        given = {key: value for key, value in stated.items() if value is not None}
+        if patches := given.get("max_num_patches"):  # NaFlex, for which we take the square
+            given["size"] = math.isqrt(patches) * given.get("patch_size", 16)
         fallback = {key: usual[key] for key in ("size", "resample", "image_mean", "image_std")}
         return _transformers_preprocessing(fallback | given)
 

@@ -1,12 +1,28 @@
 """The registry. A family's file enters its classes here."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from cvfinetune.errors import UserError
 from cvfinetune.models._base import Model
 
 NAMED: dict[str, type[Model]] = {}  # each is one architecture, which --model_type names
 CONFIGURED: dict[str, type[Model]] = {}  # each takes its shape from a config.json
+
+
+class Suggestion(NamedTuple):
+    """A family's model to start from. Its size is the backbone's, in millions of parameters."""
+
+    family: str
+    hub_id: str
+    millions: int
+    licence: str
+
+
+SUGGESTIONS: list[Suggestion] = []
+
+
+def suggest(*suggestions: Suggestion) -> None:
+    SUGGESTIONS.extend(suggestions)
 
 
 def register(name: str, cls: type[Model], among: dict[str, type[Model]] = NAMED) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from cvfinetune.errors import UserError
 from cvfinetune.models._base import Model
-from cvfinetune.models._config import reading, timm_arguments
+from cvfinetune.models._config import reading, timm_keywords
 from cvfinetune.models._families import config_types, registered
 from cvfinetune.preprocessing import Preprocessing
 
@@ -18,27 +18,29 @@ Architecture = dict[str, Any]
 
 
 def read_architecture(path: Path, source: str) -> Architecture:
+    with reading(path) as config:
+        return architecture_in(config, source)
+
+
+def architecture_in(config: dict[str, Any], source: str) -> Architecture:
     timm_names = {  # a hub id of timm's is timm/<architecture>.<training>
         cls.hub_id.removeprefix("timm/").partition(".")[0]: name
         for name, cls in reversed(registered().items())
         if cls.hub_id and cls.hub_id.startswith("timm/")
     }
-    with reading(path) as config:
-        kind = config.get("model_type") or config["architecture"]
-        try:
-            for name, cls in registered().items():
-                if (keywords := cls.from_config(config)) is not None:
-                    return {name: keywords}
-            if arguments := timm_arguments(config):
-                raise NotImplementedError(f"the model_args {arguments}")
-            if kind in timm_names:
-                return {timm_names[kind]: {}}
-            kind += " of another depth" * (kind in config_types())
-        except NotImplementedError as error:
-            kind = f"{kind} with {error}"
+    kind = config.get("model_type") or config["architecture"]
+    try:
+        for name, cls in registered().items():
+            if (keywords := cls.from_config(config)) is not None:
+                return {name: keywords}
+        if kind in timm_names:
+            keywords = timm_keywords(config)
+            return {timm_names[keywords.pop("name")]: keywords}
+        kind += " of another depth" * (kind in config_types())
+    except NotImplementedError as error:
+        kind = f"{kind} with {error}"
     raise UserError(
-        f"{source} is a {kind}, which is not supported. The architectures include transformers' "
-        f"{', '.join(config_types())}, and timm's {', '.join(sorted(timm_names))}."
+        f"{source} is a {kind}, which is not supported. `cvfinetune models` lists the families."
     )
 
 

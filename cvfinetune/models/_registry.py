@@ -118,6 +118,11 @@ def described_model(weights: Weights, model_type: str | None = None) -> Model:
     else:
         raise not_registered(name)
     head = {"n_classes": len(weights.description.get("class_names") or range(1000))}
-    model = model_cls(**head)
+    try:
+        model = model_cls(**head)
+    except (TypeError, LookupError, AttributeError, NotImplementedError) as error:
+        if not architecture:
+            raise
+        raise UserError(f"{weights.source} describes no model that we know ({error!r}).") from error
     model.model_type = name
     return model

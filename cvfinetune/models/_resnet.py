@@ -8,8 +8,15 @@ import chainer.links as L
 
 from cvfinetune import kernels
 from cvfinetune.models._base import HEAD_INITIALIZER, Arrays, Model, Stage
-from cvfinetune.models._families import register_by_class_name
-from cvfinetune.models._resnet_layout import blocks_in, with_timm_keys
+from cvfinetune.models._config import timm_config
+from cvfinetune.models._families import Suggestion, register_by_class_name, suggest
+from cvfinetune.models._layout import Layout
+from cvfinetune.models._resnet_layout import (
+    blocks_in,
+    link_names,
+    transformers_config,
+    with_timm_keys,
+)
 from cvfinetune.preprocessing import Preprocessing
 
 _WIDTHS = {"res2": 64, "res3": 128, "res4": 256, "res5": 512}
@@ -39,6 +46,8 @@ def _convolution(inputs: int, outputs: int, ksize: int, stride: int = 1) -> chai
 class _Block(chainer.Chain):
     """conv1 to convN in a row. A shortcut that changes the shape is convolution N + 1."""
 
+    drop_path = 0.0
+
     def __init__(self, inputs: int, width: int, stride: int, bottleneck: bool) -> None:
         super().__init__()
         self.stride = stride
@@ -59,7 +68,7 @@ class _Block(chainer.Chain):
         shortcut = self._unit(self.depth + 1, x, relu=False) if self.projects else x
         for n in range(1, self.depth):
             x = self._unit(n, x)
-        return self._unit(self.depth, x, residual=shortcut)
+        return self._unit(self.depth, x, residual=shortcut, drop=self.drop_path)
 
     def _unit(self, n: int, x: Any, **options: Any) -> Any:
         return kernels.conv_unit(x, self[f"conv{n}"], self[f"bn{n}"], **options)
@@ -99,8 +108,11 @@ class _ResNet(Model):
     strides: ClassVar[tuple[int, int, int, int]] = (1, 2, 2, 2)
     config_types: ClassVar = {"resnet": {"size": 224, "crop_pct": 0.875}}
 
-    def __init__(self, n_classes: int = 1000, pooling: str = "g_avg") -> None:
+    def __init__(
+        self, n_classes: int = 1000, pooling: str = "g_avg", *, library: str = "timm"
+    ) -> None:
         super().__init__()
+        self._library = library
         with self.init_scope():
             self.conv1 = _convolution(3, 64, 7, 2)
             self.bn1 = L.BatchNormalization(64)
@@ -122,6 +134,9 @@ class _ResNet(Model):
             Stage("fc6", lambda x: kernels.linear(x, self.fc6), ("fc6",), "vector"),
         ]
 
+    def residual_blocks(self) -> list[chainer.Link]:
+        return [self[stage][name] for stage in _WIDTHS for name in self[stage].names]
+
     def _max_pool(self, x: Any) -> Any:
         if self.variant == "caffe":
             return kernels.max_pool(x, 3, 2, cover_all=True)
@@ -131,12 +146,29 @@ class _ResNet(Model):
     def from_config(cls, config: dict[str, Any]) -> dict[str, Any] | None:
         if config.get("model_type") != "resnet" or not cls.hub_id:
             return None
-        return {} if blocks_in(config) == (cls.bottleneck, cls.block_counts) else None
+        is_ours = blocks_in(config) == (cls.bottleneck, cls.block_counts)
+        return {"library": "transformers"} if is_ours else None
 
     def adapt_to(self, arrays: Arrays) -> Arrays:
         arrays = with_timm_keys(arrays)
         self._become("caffe" if "conv1/b" in arrays else "torch")
         return {_our_path(key, self.bottleneck): array for key, array in arrays.items()}
+
+    def to_library(self, arrays: Arrays) -> tuple[dict[str, Any], Arrays]:
+        if self.variant == "caffe" or self.strides != _ResNet.strides:
+            return super().to_library(arrays)
+        blocks = {
+            f"{stage}/{name}": (index, place)
+            for index, stage in enumerate(_WIDTHS)
+            for place, name in enumerate(self[stage].names)
+        }
+        depth, is_timms = 2 + self.bottleneck, self._library == "timm"
+        tensors = Layout(self, link_names(blocks, depth, is_timms)).theirs(arrays)
+        if is_timms:
+            return timm_config(f"resnet{depth * len(blocks) + 2}", {}, self.pooling), tensors
+        if self.pooling == "max":
+            raise NotImplementedError("the pooling max")
+        return transformers_config(self.bottleneck, self.block_counts), tensors
 
     def serialize(self, serializer: chainer.AbstractSerializer) -> None:
         # Chainer's load_npz would pass over the stem's bias, and give wrong results in silence.
@@ -237,3 +269,4 @@ class ResNet152(_ResNet):
 register_by_class_name(
     ResNet18, ResNet34, ResNet35, ResNet35HD, ResNet50, ResNet50HD, ResNet101, ResNet152
 )
+suggest(Suggestion("ResNet", "timm/resnet50.a1_in1k", 24, "Apache-2.0"))

@@ -1,9 +1,10 @@
-"""ResNets as transformers stores them, in the terms of timm."""
+"""ResNets as transformers stores them, in the terms of timm, and the names of both."""
 
 import re
 from typing import Any
 
 from cvfinetune.models._base import Arrays
+from cvfinetune.models._layout import Names
 
 # These change the result but no tensor's shape, so loading would not notice.
 _FIXED = {
@@ -42,3 +43,31 @@ def _timm_key(key: str) -> str:
     for pattern, replacement in _RENAMES.items():
         key = re.sub(pattern, replacement, key)  # type: ignore[call-overload]
     return key
+
+
+def transformers_config(bottleneck: bool, counts: tuple[int, ...]) -> dict[str, Any]:
+    return _FIXED | {
+        "architectures": ["ResNetForImageClassification"],
+        "model_type": "resnet",
+        "layer_type": "bottleneck" if bottleneck else "basic",
+        "depths": list(counts),
+        "embedding_size": 64,
+        "hidden_sizes": [width * 4**bottleneck for width in (64, 128, 256, 512)],
+    }
+
+
+def link_names(blocks: dict[str, tuple[int, int]], depth: int, timm: bool) -> Names:
+    """`blocks` has the stage and place for each block's path, and `depth` is that of a block."""
+    kinds = {"conv": "convolution", "bn": "normalization"}
+    names = {"fc6": "fc" if timm else "classifier.1"}
+    for index, (kind, word) in enumerate(kinds.items()):
+        names[f"{kind}1"] = f"{kind}1" if timm else f"resnet.embedder.embedder.{word}"
+        for path, (stage, place) in blocks.items():
+            if timm:
+                block = f"layer{stage + 1}.{place}"
+                links = [*(f"{kind}{n + 1}" for n in range(depth)), f"downsample.{index}"]
+            else:
+                block = f"resnet.encoder.stages.{stage}.layers.{place}"
+                links = [*(f"layer.{n}.{word}" for n in range(depth)), f"shortcut.{word}"]
+            names |= {f"{path}/{kind}{n}": f"{block}.{link}" for n, link in enumerate(links, 1)}
+    return names

@@ -1,16 +1,13 @@
 """Vision transformers as timm and transformers store them: their configs, and their keys."""
 
-import logging
 import re
 from typing import Any
 
 import numpy as np
 
-from cvfinetune.errors import first_few
 from cvfinetune.models._base import Arrays
-from cvfinetune.models._config import timm_arguments, warn_once
-
-_logger = logging.getLogger(__name__)
+from cvfinetune.models._config import timm_arguments, warn_of_dropout
+from cvfinetune.models._layout import Stored
 
 _TIMM_NAME = re.compile(r"(?:vit|deit)_([a-z]+)_patch(\d+)_(\d+|dinov2)")
 _TIMM_SIZES = {  # embed_dim, depth, num_heads
@@ -20,24 +17,51 @@ _TIMM_SIZES = {  # embed_dim, depth, num_heads
     "large": (1024, 24, 16),
     "huge": (1280, 32, 16),
 }
-_DROPOUTS = ("hidden_dropout_prob", "attention_probs_dropout_prob", "drop_path_rate")
+_CLASSIFIERS = {
+    "vit": "ViTForImageClassification",
+    "dinov2": "Dinov2ForImageClassification",
+    "dinov2_with_registers": "Dinov2WithRegistersForImageClassification",
+}
 
-# Our link, and its names in transformers and timm.
-_TOP_LINKS: dict[str, tuple[str, ...]] = {
-    "embed/patches": ("embeddings.patch_embeddings.projection", "patch_embed.proj"),
-    "norm": ("layernorm", "norm"),
-    "fc": ("classifier", "head"),
+_Names = dict[str, str | Stored]
+TIMM: _Names = {
+    "embed/patches": "patch_embed.proj",
+    "embed/token/b": Stored("cls_token", np.s_[None, None]),
+    "embed/positions/b": Stored("pos_embed", None),
+    "norm": "norm",
+    "fc": "head",
 }
-_BLOCK_LINKS = {
-    "norm1": ("layernorm_before", "norm1"),
-    "qkv": ("attention.attention.qkv", "attn.qkv"),
-    "out": ("attention.output.dense", "attn.proj"),
-    "scale1": ("layer_scale1", "ls1"),
-    "norm2": ("layernorm_after", "norm2"),
-    "up": ("intermediate.dense", "mlp.fc1", "mlp.weights_in"),
-    "down": ("output.dense", "mlp.fc2", "mlp.weights_out"),
-    "scale2": ("layer_scale2", "ls2"),
+TIMM_BLOCK: _Names = {
+    "norm1": "norm1",
+    "qkv": "attn.qkv",
+    "out": "attn.proj",
+    "scale1/gamma": "ls1.gamma",
+    "norm2": "norm2",
+    "up": "mlp.fc1",
+    "down": "mlp.fc2",
+    "scale2/gamma": "ls2.gamma",
 }
+TRANSFORMERS: _Names = {
+    "embed/patches": "embeddings.patch_embeddings.projection",
+    "embed/token/b": Stored("embeddings.cls_token", np.s_[None, None]),
+    "embed/positions/b": Stored("embeddings.position_embeddings", None),
+    "embed/registers/b": Stored("embeddings.register_tokens", None),
+    "norm": "layernorm",
+    "fc": "classifier",
+}
+
+
+def transformers_block(dino: bool, gated: bool) -> _Names:
+    norms = ("norm1", "norm2") if dino else ("layernorm_before", "layernorm_after")
+    mlp = ("mlp.fc1", "mlp.fc2") if dino else ("intermediate.dense", "output.dense")
+    mlp = ("mlp.weights_in", "mlp.weights_out") if gated else mlp
+    return {
+        **dict(zip(("norm1", "norm2", "up", "down"), norms + mlp, strict=True)),
+        "qkv": Stored("attention.attention.{}", parts=("query", "key", "value")),
+        "out": "attention.output.dense",
+        "scale1/gamma": "layer_scale1.lambda1",
+        "scale2/gamma": "layer_scale2.lambda1",
+    }
 
 
 def shape_in(config: dict[str, Any]) -> dict[str, Any] | None:
@@ -45,7 +69,7 @@ def shape_in(config: dict[str, Any]) -> dict[str, Any] | None:
 
     Raises NotImplementedError with a setting that it cannot follow.
     """
-    if config.get("model_type") in ("vit", "dinov2"):
+    if config.get("model_type") in _CLASSIFIERS:
         return _transformers_shape(config)
     name = _TIMM_NAME.fullmatch(config.get("architecture", ""))
     return _timm_shape(config, *name.groups()) if name else None
@@ -55,16 +79,17 @@ def _transformers_shape(config: dict[str, Any]) -> dict[str, Any]:
     for key, value in {"hidden_act": "gelu", "num_channels": 3}.items():
         if config.get(key, value) != value:
             raise NotImplementedError(f"{key} {config[key]}")
-    if dropouts := [key for key in _DROPOUTS if config.get(key)]:
-        warn_once("The config's %s has no effect here.", first_few(dropouts))
-    dino, width = config["model_type"] == "dinov2", config["hidden_size"]
-    hidden = int(width * config["mlp_ratio"]) if dino else config["intermediate_size"]
+    warn_of_dropout(config)
+    dino, width = config["model_type"] != "vit", config["hidden_size"]
     gated = config.get("use_swiglu_ffn", False)
+    registers = {"registers": config.get("num_register_tokens", 4)}
     return {
         "width": width,
         "depth": config["num_hidden_layers"],
         "heads": config["num_attention_heads"],
-        "hidden": (int(hidden * 2 / 3) + 7) // 8 * 8 if gated else hidden,
+        "hidden": _hidden(width, config["mlp_ratio"], gated)
+        if dino
+        else config["intermediate_size"],
         "patch": config["patch_size"],
         "grid": config["image_size"] // config["patch_size"],
         "eps": config["layer_norm_eps"],
@@ -72,7 +97,12 @@ def _transformers_shape(config: dict[str, Any]) -> dict[str, Any]:
         "gated": gated,
         "layer_scale": dino,
         "pool_patches": dino,
+        **(registers if config["model_type"] == "dinov2_with_registers" else {}),
     }
+
+
+def _hidden(width: int, ratio: float, gated: bool) -> int:
+    return (int(int(width * ratio) * 2 / 3) + 7) // 8 * 8 if gated else int(width * ratio)
 
 
 def _timm_shape(config: dict[str, Any], size: str, patch: str, side: str) -> dict[str, Any] | None:
@@ -85,7 +115,6 @@ def _timm_shape(config: dict[str, Any], size: str, patch: str, side: str) -> dic
     usual |= {"patch_size": int(patch)}
     usual |= {"img_size": config["pretrained_cfg"]["input_size"][-1], "global_pool": "token"}
     given = usual | timm_arguments(config)
-    given["global_pool"] = config.get("global_pool", given["global_pool"])
     for key, value in given.items():
         if key not in usual or (key == "global_pool" and value != "token"):
             raise NotImplementedError(f"{key} {value}")
@@ -106,36 +135,41 @@ def _timm_shape(config: dict[str, Any], size: str, patch: str, side: str) -> dic
     }
 
 
-def with_our_paths(arrays: Arrays) -> Arrays:
-    """A key of neither library stays as it is."""
-    named = {re.sub(r"^(vit|dinov2)\.", "", key): array for key, array in arrays.items()}
-    if unused := [key for key in named if key.endswith("mask_token") or key.startswith("pooler.")]:
-        _logger.info("Left out what only pretraining uses: %s.", first_few(unused))
-    for query in [key for key in named if ".query." in key]:
-        keys = [query.replace("query", part) for part in ("query", "key", "value")]
-        if all(key in named for key in keys):
-            named[query.replace("query", "qkv")] = np.concatenate([named.pop(key) for key in keys])
-
-    ours: dict[str, np.ndarray] = {}
-    for key, array in named.items():
-        if key.endswith("cls_token"):
-            ours["embed/token/b"] = array.reshape(-1)
-        elif key.endswith(("position_embeddings", "pos_embed")):
-            ours["embed/positions/b"] = array.reshape(-1, array.shape[-1])
-        elif key not in unused:
-            ours[_our_path(key)] = array
-    return ours
+def transformers_config(
+    kind: str, sizes: dict[str, Any], hidden: int, gated: bool
+) -> dict[str, Any]:
+    config = {
+        "architectures": [_CLASSIFIERS[kind]],
+        "model_type": kind,
+        "hidden_act": "gelu",
+    } | sizes
+    if kind == "vit":
+        return config | {"intermediate_size": hidden}
+    width = sizes["hidden_size"]
+    whole = (ratio for ratio in (4, *range(1, 17)) if _hidden(width, ratio, gated) == hidden)
+    ratio = next(whole, (hidden + 0.5) / width * (1.5 if gated else 1))
+    return config | {"mlp_ratio": ratio, "use_swiglu_ffn": gated}
 
 
-def _our_path(key: str) -> str:
-    theirs, _, name = key.rpartition(".")
-    parent, links = "", _TOP_LINKS
-    if block := re.fullmatch(r"(?:encoder\.layer|blocks)\.(\d+)\.(.+)", theirs):
-        parent, theirs, links = f"block{int(block[1]) + 1:02}/", block[2], _BLOCK_LINKS
-    for link, names in links.items():
-        if theirs in names:
-            is_norm = link.startswith(("norm", "scale"))
-            weight, bias = ("gamma", "beta") if is_norm else ("W", "b")
-            ours = dict.fromkeys(["weight", "lambda1"], weight) | {"bias": bias}
-            return f"{parent}{link}/{ours.get(name, name)}"
-    return key
+def timm_config(sizes: dict[str, Any], dino: bool, gated: bool) -> dict[str, Any]:
+    """The name only has to be one of the right kind, since the model_args state every size."""
+    width, side = sizes["hidden_size"], sizes["image_size"]
+    among = ("small", "base", "large") if dino else ("tiny", "small", "base", "large")
+    size = "giant" if gated else min(among, key=lambda name: abs(_TIMM_SIZES[name][0] - width))
+    return {
+        "architecture": f"vit_{size}_patch14_dinov2" if dino else f"vit_{size}_patch16_224",
+        "global_pool": "token",
+        "model_args": {
+            "embed_dim": width,
+            "depth": sizes["num_hidden_layers"],
+            "num_heads": sizes["num_attention_heads"],
+            "patch_size": sizes["patch_size"],
+            "img_size": side,
+        },
+        "pretrained_cfg": {"input_size": [3, side, side], "fixed_input_size": True},
+    }
+
+
+def below_classifier(name: str, tensors: Arrays) -> Arrays:
+    """A classifier of transformers keeps its backbone under a name."""
+    return {k if k.startswith("classifier.") else f"{name}.{k}": v for k, v in tensors.items()}

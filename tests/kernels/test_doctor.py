@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 
 import pytest
 
@@ -38,3 +39,25 @@ def test_a_wrong_kernel_and_a_crash_are_named(capsys, monkeypatch, tmp_path):
     report = capsys.readouterr().out
     assert "WRONG: convolution with bias in fp32 is off by 1.0e-02" in report
     assert "CRASHED at max pooling in fp32 (Abort" in report
+
+
+WITHOUT_GOMP = """
+import ctypes
+from cvfinetune.cli import main
+class CDLL(ctypes.CDLL):
+    def __init__(self, name, *args, **kwargs):
+        if "libdnnl" in str(name):
+            raise OSError("libgomp.so.1: cannot open shared object file: No such file or directory")
+        super().__init__(name, *args, **kwargs)
+ctypes.CDLL = CDLL
+"""
+
+
+def test_without_libgomp_a_command_warns_once_and_the_doctor_fails(jobs):
+    run = jobs.train("-e 1")
+    predict = ["predict", str(run.path), str(jobs.data_yml.parent / "val")]
+    script = f"{WITHOUT_GOMP}main({predict!r})\nmain(['doctor', '-g', '-1'])"
+    result = jobs.call([sys.executable, "-c", script])
+    assert len(re.findall(r"warning: .*times as long.*apt install libgomp1", result.stderr)) == 1
+    assert result.returncode == 1
+    assert "apt install libgomp1" in result.stdout.splitlines()[-1]
