@@ -1,6 +1,7 @@
 import dataclasses
 import shutil
 
+import chainer
 import numpy as np
 import pytest
 from PIL import Image
@@ -119,3 +120,27 @@ def test_clearing_spares_other_files(model, paths, cache_folder, capsys, monkeyp
     monkeypatch.setenv("CVFINETUNE_CACHE_GB", "lots")
     with pytest.raises(UserError, match="CVFINETUNE_CACHE_GB: expected a number"):
         main(["cache"])
+
+
+def test_a_photo_that_is_replaced_meanwhile_leaves_no_false_entry(model, paths, tmp_path):
+    first, second = (path.read_bytes() for path in paths[:2])
+    expected = Features(model, "pool", cache=FeatureCache(tmp_path / "other")).stack(paths[:2])
+
+    class Replacing(chainer.LinkHook):
+        def forward_preprocess(self, args):
+            paths[0].write_bytes(second)
+
+    with Replacing():
+        Features(model, "pool").stack(paths[:1])
+    assert paths[0].read_bytes() == second
+    paths[0].write_bytes(first)
+    assert Features(model, "pool").stack(paths[:2]).tobytes() == expected.tobytes()
+
+
+def test_the_value_range_is_honoured_and_part_of_the_key(model, paths, tmp_path):
+    grey = np.asarray(Image.open(paths[0]).convert("L"))
+    Image.fromarray(grey).save(plain := tmp_path / "plain.png")
+    Image.fromarray(grey * np.uint16(16)).save(deep := tmp_path / "deep.png")
+    expected, dark = Features(model, "pool").stack([plain, deep])
+    model.preprocessing = dataclasses.replace(model.preprocessing, value_range=(0, 255 * 16))
+    assert Features(model, "pool").stack([deep]).tobytes() == expected.tobytes() != dark.tobytes()
