@@ -16,10 +16,18 @@ import numpy as np
 
 CLASSES, RATE, MOMENTUM = 1000, 1e-4, 0.9
 TURN_SECONDS = 0.5  # short work is repeated for this long
-OUR_NAMES = {"DINOv2": "facebook/dinov2-small"}
+OUR_NAMES = {
+    "DINOv2": "facebook/dinov2-small",
+    "ConvNeXt-T": "timm/convnext_tiny.fb_in22k_ft_in1k",
+    "EfficientNet-B0": "timm/efficientnet_b0.ra_in1k",
+    "MobileNetV3-L": "timm/mobilenetv3_large_100.ra_in1k",
+}
 TIMM_MODELS = {
     "DINOv2": {"model_name": "vit_small_patch14_dinov2", "img_size": 224},
     "InceptionV3": {"model_name": "inception_v3"},
+    "ConvNeXt-T": {"model_name": "convnext_tiny"},
+    "EfficientNet-B0": {"model_name": "efficientnet_b0"},
+    "MobileNetV3-L": {"model_name": "mobilenetv3_large_100"},
 }
 
 

@@ -43,6 +43,11 @@ WORKS = [
     Work("InceptionV3", "train", 16, 299),
     Work("DINOv2", "train", 16, 224),
     *(Work("DINOv2", "infer", batch, 224) for batch in (1, 16)),
+    *(
+        Work(model, mode, 16, 224)
+        for mode in ("train", "infer")
+        for model in ("ConvNeXt-T", "EfficientNet-B0", "MobileNetV3-L")
+    ),
 ]
 
 
@@ -125,10 +130,12 @@ def main():
     add_peer_option(parser)
     parser.add_argument("--threads", type=int, default=kernels.available_threads())
     parser.add_argument("--rounds", type=int, default=3, help="timed turns of each contestant")
-    parser.add_argument("--only", default="", help="rows with this text, such as 'ResNet18 infer'")
+    parser.add_argument(
+        "--only", nargs="+", default=[""], help="rows with any such text, such as 'ResNet18 infer'"
+    )
     parser.add_argument("--no_stock", action="store_true", help="leave out stock Chainer")
     args = parser.parse_args()
-    works = [work for work in WORKS if args.only in str(work)]
+    works = [work for work in WORKS if any(text in str(work) for text in args.only)]
     if not works:
         parser.error(f"--only matches none of: {', '.join(map(str, WORKS))}")
     if min(args.rounds, args.threads) < 1:

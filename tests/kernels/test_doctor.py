@@ -5,6 +5,7 @@ import re
 import sys
 
 import pytest
+import tiny
 
 from cvfinetune.cli import main
 
@@ -53,10 +54,11 @@ ctypes.CDLL = CDLL
 """
 
 
-def test_without_libgomp_a_command_warns_once_and_the_doctor_fails(jobs):
+def test_without_libgomp_a_command_warns_once_and_the_doctor_fails(jobs, monkeypatch):
     run = jobs.train("-e 1")
     predict = ["predict", str(run.path), str(jobs.data_yml.parent / "val")]
-    script = f"{WITHOUT_GOMP}main({predict!r})\nmain(['doctor', '-g', '-1'])"
+    monkeypatch.setenv("PYTHONPATH", os.path.dirname(tiny.__file__), prepend=os.pathsep)
+    script = f"{WITHOUT_GOMP}import tiny\nmain({predict!r})\nmain(['doctor', '-g', '-1'])"
     result = jobs.call([sys.executable, "-c", script])
     assert len(re.findall(r"warning: .*times as long.*apt install libgomp1", result.stderr)) == 1
     assert result.returncode == 1
