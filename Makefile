@@ -8,7 +8,7 @@ export PATH := $(BIN):$(PATH)
 # The tests start hundreds of processes, and each would compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-emulated demo docs lint install
+.PHONY: test test-emulated test-oldest demo docs lint install
 
 test: install
 	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 "$(BIN)/pytest" -n 2 --dist worksteal $(ARGS)
@@ -18,6 +18,14 @@ test-emulated: $(EMULATED)/installed
 	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MPI4PY_LIBMPI="$(CURDIR)/.venv/lib/libmpi.so.12" \
 		XDG_CACHE_HOME="$(CURDIR)/$(EMULATED)/cache" CUPY_CACHE_DIR="$(CURDIR)/$(EMULATED)/cache/cupy" \
 		$(EMULATED)/bin/python -m pytest -m gpu -n 2 --dist worksteal $(ARGS)
+
+# The lowest version that pyproject.toml allows of each dependency, with today's tools.
+test-oldest: install
+	"$(BIN)/uv" venv --quiet --clear --python .venv .venv-oldest
+	"$(BIN)/uv" pip install --quiet --python .venv-oldest --resolution lowest-direct \
+		--editable ".[mpi,onnx,tensorboard]"
+	"$(BIN)/uv" pip install --quiet --python .venv-oldest --editable ".[dev]"
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 .venv-oldest/bin/pytest -n 2 --dist worksteal $(ARGS)
 
 demo: install
 	"$(BIN)/python" examples/make_digits.py demo/digits

@@ -1,5 +1,6 @@
 """Download the releases, fix them and place them in the wheel."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from typing import Any
 from setuptools.command.build_py import build_py
 
 from bundling.fixes import read_fixes
+from bundling.installer import index_settings
 
 FOLDER = "_cvfinetune_bundle"  # also named in cvfinetune/_bundle.py
 _HERE = Path(__file__).parent
@@ -41,8 +43,9 @@ class BuildWithBundle(build_py):
 def _pip(command: str, requirements: str, *arguments: str | Path) -> None:
     # Without --no-cache-dir, an unfixed Chainer wheel would stay in the user's pip cache.
     flags = "--no-deps --no-build-isolation --require-hashes --no-cache-dir"
-    pip = [sys.executable, "-m", "pip", command, *flags.split()]
-    subprocess.run([*pip, *arguments, "-r", _HERE / requirements], check=True)
+    pip = [sys.executable, "-m", "pip", command, *flags.split(), "--disable-pip-version-check"]
+    environment = os.environ | index_settings(os.getppid())
+    subprocess.run([*pip, *arguments, "-r", _HERE / requirements], check=True, env=environment)
 
 
 def _unpack_chainercv(bundle: Path) -> None:

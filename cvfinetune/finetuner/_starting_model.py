@@ -45,7 +45,7 @@ def set_input(
         model = target if isinstance(target, Model) else getattr(target, name)
         stored = model.preprocessing
         # TF-slim trained on -1 to 1. A script's own Dataset takes that step itself.
-        if built_in and weights and weights.source.endswith(".ckpt.npz"):
+        if built_in and weights and weights.is_from_tf_slim:
             stored = dataclasses.replace(stored, mean=(0.5,) * 3, std=(0.5,) * 3)
         recipe = _RECIPES.get(options.prepare_type, stored)
         model.preprocessing = dataclasses.replace(

@@ -39,11 +39,10 @@ def load(
     device = open_gpu(gpu, arithmetic().precision) if gpu >= 0 else None
     path, folder = Path(source).expanduser(), RunFolder.around(os.fspath(source))
     run: Run | None = None
-    if (path / "config.json").is_file() and not folder.results():
-        weights = Weights.read(path / "model.safetensors")
-    elif path.exists():
+    if path.exists():
         weights = Weights.read(path)
-        if path.is_dir() or path.absolute() in folder.results():  # or it only happens to lie there
+        # A file may only happen to lie in a run's folder, and a folder may be a hub model's.
+        if folder.results() if path.is_dir() else path.absolute() in folder.results():
             run = Run(folder.path)
     elif is_hub_id(str(source)) and not path.parent.exists():
         try:

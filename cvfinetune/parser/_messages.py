@@ -9,7 +9,7 @@ from tqdm import tqdm
 from cvfinetune._ranks import launched_rank
 from cvfinetune.errors import UserError
 
-_CHATTY_LIBRARIES = ("httpx", "httpcore", "matplotlib", "PIL", "filelock", "urllib3")
+_CHATTY_LIBRARIES = "httpx httpx2 httpcore httpcore2 matplotlib PIL filelock urllib3".split()  # noqa: SIM905
 _installed: list[logging.Handler] = []
 
 

@@ -145,3 +145,15 @@ def test_multiprocess_iterator(tmp_path):
     run = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True)
     assert run.stdout == "[[0, 1], [2, 3], [0, 1], [2, 3]]\n"
     assert "DeprecationWarning" not in run.stderr
+
+
+@pytest.mark.parametrize("prefetched", [1, 50])
+def test_iterator_exit(prefetched):
+    code = (
+        "from chainer.iterators import MultiprocessIterator\n"
+        f"it = MultiprocessIterator(range(40), 4, n_processes=2, n_prefetch={prefetched})\n"
+        "print(len([next(it) for _ in range(5)]))"
+    )
+    command = [sys.executable, "-c", code]
+    run = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True)
+    assert (run.stdout, run.stderr) == ("5\n", "")

@@ -3,6 +3,7 @@
 import importlib.metadata
 import logging
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import cvargparse
 import pytest
 
 import cvfinetune
+from bundling.installer import index_settings, installable
 
 BUNDLE = Path(chainer.__file__).parents[1]
 
@@ -91,3 +93,25 @@ def test_cvargparse_parses_and_leaves_no_log_file(tmp_path, monkeypatch):
     modes.add_mode("train").add_args([cvargparse.Arg.flag("--fast")])
     assert modes.parse_args(["train", "--fast"]).fast
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows a command line")
+def test_the_build_looks_where_the_installer_was_told_to(tmp_path, monkeypatch):
+    monkeypatch.delenv("PIP_FIND_LINKS", raising=False)
+    waits = [sys.executable, "-c", "print(flush=True); input()"]
+    flags = ["wheel", "--no-index", "-f", "my wheels", "--find-links=/opt/more", "-w", "dist", "."]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([*waits, *flags], cwd=tmp_path, **pipes) as installer:
+        installer.stdout.readline()
+        settings = index_settings(installer.pid)
+        installer.communicate(b"\n")
+    links = f"{tmp_path.resolve().as_uri()}/my%20wheels file:///opt/more"
+    assert settings == {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": links}
+
+
+@pytest.mark.parametrize(("libc", "kept"), [("glibc", 2), ("musl", 1), ("", 1)])
+def test_onednn_is_required_only_beside_glibc(monkeypatch, libc, kept):
+    monkeypatch.setattr(sys, "platform", "linux")
+    monkeypatch.setattr(platform, "libc_ver", lambda: (libc, ""))
+    requirements = ["numpy>=2", "onednn-cpu-gomp==2023.2.0"]
+    assert installable(requirements) == requirements[:kept]

@@ -6,6 +6,9 @@ import sys
 import numpy as np
 import pytest
 
+from cvfinetune.errors import UserError
+from cvfinetune.finetuner import Finetuner
+
 pytestmark = pytest.mark.filterwarnings("ignore:Overriding method")
 
 
@@ -30,3 +33,17 @@ def test_integer_alias():
     from chainercv2.models.regnet import regnetx002
 
     assert regnetx002(classes=2).output.fc.W.shape == (2, 368)
+
+
+def test_make_shift(jobs):
+    from chainercv.chainer_experimental.training.extensions import make_shift
+
+    class Shifted(Finetuner):
+        def new_trainer(self, **kwargs):
+            trainer = super().new_trainer(**kwargs)
+            trainer.extend(make_shift("lr")(lambda trainer: 0.125))
+            return trainer
+
+    assert jobs.train("-e 1", cls=Shifted).log[0]["lr"] == 0.125
+    with pytest.raises(UserError, match="both set lr"):
+        jobs.train("--schedule one_cycle", cls=Shifted)

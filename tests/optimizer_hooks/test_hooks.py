@@ -8,6 +8,7 @@ import chainer.links as L
 import numpy as np
 import pytest
 from chainer import optimizers
+from chainer.training import make_extension
 from chainer.training.extensions import ExponentialShift
 
 from cvfinetune import optimizer_hooks as hooks
@@ -254,6 +255,25 @@ def test_refused_before_training(others, message, tmp_path):
     with pytest.raises(UserError, match=message):
         moves(optimizer, tmp_path, extensions.Scheduler({"lr": schedules.Constant(1)}), *others())
     assert optimizer.t == 0
+
+
+@pytest.mark.parametrize("priority", [50, 100, 300])
+@pytest.mark.parametrize(("attribute", "warnings"), [("lr", 1), ("momentum", 0)])
+def test_any_other_writer_is_noticed(tmp_path, caplog, priority, attribute, warnings):
+    optimizer = with_hooks(optimizers.MomentumSGD())
+    own = make_extension(priority=priority)(lambda trainer: setattr(optimizer, attribute, 0.5))
+    moves(optimizer, tmp_path, extensions.Scheduler({"lr": schedules.Constant(1)}), own)
+    assert caplog.text.count("other code both set lr") == warnings
+
+
+def test_the_table_of_groups_shows_peak_rates(jobs, capsys):
+    flags = "-lr 0.1 --schedule one_cycle --finetune_keywords conv2=0.5 --freeze bn1 --decay 0"
+    jobs.train(flags, "-e 4 --unfreeze conv1=3")
+    header, *lines = capsys.readouterr().out.splitlines()[:5]
+    peaks = {line.split("  ")[0]: float(line.split()[-2]) for line in lines}
+    assert "peak rate" in header
+    assert 0 < peaks.pop("default (after epoch 3)") < 0.05  # it misses the cycle's top
+    assert peaks == pytest.approx({"default": 0.1, "conv2": 0.05, "frozen": 0}, rel=1e-3)
 
 
 def test_a_short_runs_average_follows_the_weights(tmp_path):

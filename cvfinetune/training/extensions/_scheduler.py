@@ -1,5 +1,6 @@
 """Extensions that set hyperparameters from schedules."""
 
+import logging
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ from cvfinetune.errors import UserError, nearest
 from cvfinetune.optimizer_hooks import GroupSchedules, named_hooks, rate_name
 from cvfinetune.training._clock import total_steps
 
+_logger = logging.getLogger(__name__)
 _Schedule = Callable[[int], float]
 _Spec = _Schedule | Mapping[str, Any] | str
 
@@ -45,6 +47,8 @@ class Scheduler(chainer.training.Extension):
                 raise UserError(f"The schedule of {name!r} is no function of the step: {spec!r}.")
         self._optimizer = optimizer
         self._schedules: dict[str, _Schedule] = {}
+        self._written: dict[str, float] = {}
+        self._contested: set[str] = set()
         self._total_steps = 0  # once known it is kept, also by a run that is resumed and lengthened
 
     @property
@@ -63,12 +67,16 @@ class Scheduler(chainer.training.Extension):
             hook_name = f"GroupSchedules of {self.name}"
             if hook_name not in named_hooks(optimizer):
                 optimizer.add_hook(GroupSchedules(groups), hook_name)
+        self._written.clear()
         self(trainer)
 
     def __call__(self, trainer: Trainer) -> None:
         optimizer = self._optimizer_in(trainer)
         for name, schedule in self._schedules.items():
-            setattr(optimizer.hyperparam, attribute(optimizer, name), float(schedule(optimizer.t)))
+            key = attribute(optimizer, name)
+            self._notice_rival(name, getattr(optimizer.hyperparam, key))
+            self._written[name] = float(schedule(optimizer.t))
+            setattr(optimizer.hyperparam, key, self._written[name])
 
     def serialize(self, serializer: chainer.AbstractSerializer) -> None:
         self._total_steps = int(serializer("total_steps", self._total_steps))
@@ -84,6 +92,16 @@ class Scheduler(chainer.training.Extension):
             self._total_steps = total_steps(trainer)
         peak = getattr(optimizer.hyperparam, attribute(optimizer, name))
         return schedules.create(spec, peak=peak, total_steps=self._total_steps or None)
+
+    def _notice_rival(self, name: str, found: float) -> None:
+        """Code that does not say what it sets shows only by the value that it leaves."""
+        if self._written.get(name, found) != found and name not in self._contested:
+            self._contested.add(name)
+            _logger.warning(
+                "%s and other code both set %s, and each undoes the other: it was %g, where the "
+                "schedule had set %g. Keep one of them, or give your function to a Scheduler.",
+                *(self.name, name, found, self._written[name]),
+            )
 
     def _refuse_rivals(self, trainer: Trainer) -> None:
         optimizer = self._optimizer_in(trainer)
