@@ -12,7 +12,7 @@ from cvfinetune._storage import Outputs
 from cvfinetune.errors import UserError
 from cvfinetune.options import reword_record
 
-_CHATTY_LIBRARIES = ("httpx", "httpcore", "matplotlib", "PIL", "filelock", "urllib3")
+_CHATTY_LIBRARIES = "httpx httpx2 httpcore httpcore2 matplotlib PIL filelock urllib3".split()  # noqa: SIM905
 _DATA_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".yml", ".yaml", ".html", ".py")
 _installed: list[logging.Handler] = []
 
