@@ -45,7 +45,7 @@ def _misfits(value: Any, form: Any, name: str) -> Iterator[str]:
     elif not isinstance(value, type(form) if isinstance(form, dict | list) else form):
         yield f"{name} cannot be of the type {type(value).__name__}"
     elif isinstance(form, dict):
-        for key in sorted(form.keys() & value.keys()):
+        for key in sorted(form.keys() & set(value)):
             yield from _misfits(value[key], form[key], f"{name}.{key}")
     elif isinstance(form, list):
         for item in value:

@@ -42,7 +42,7 @@ class Collection:
     def __init__(self, asked: FitOptions, as_released: bool = False) -> None:
         task = chosen_task(asked)
         # Columns are for whichever source has a table, and are refused if neither has.
-        choices = asked.reading() | {"task": task, "as_released": as_released}
+        choices: dict[str, Any] = asked.reading() | {"task": task, "as_released": as_released}
         source = read_photos(asked.photos, **choices, needs_table=not asked.test)
         self.summary, self._files = source.summary(), list(source.files)
         self._root, val = source.image_folder, source.split_names.get(Role.VAL)

@@ -26,7 +26,8 @@ def main(argv: list[str]) -> None:
             parser.error(f"name one data set after {sources[0]}")
         sources = [DataConfig.read(sources[0]).dataset(*sources[1:])]
     options = Options(model_type="none", **{k: v for k, v in vars(args).items() if k in FLAGS})
-    choices = options.reading() | {"task": chosen_task(options), "needs_table": len(sources) == 1}
+    choices = options.reading()
+    choices |= {"task": chosen_task(options), "needs_table": len(sources) == 1}
     read = [read_photos(sources[0], **choices)]
     read += [read_photos(each, **choices, classes=read[0].class_names) for each in sources[1:]]
     if not any(annotations.uuids for annotations in read):

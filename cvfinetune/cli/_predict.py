@@ -69,7 +69,7 @@ def main(argv: list[str]) -> None:
 
 
 class _Console:
-    """The table, with the names last. Unless it `is_alone`, a failure waits until the CSV is whole."""
+    """The table, with the names last. Unless it `is_alone`, a failure waits for the CSV."""
 
     def __init__(self, columns: Sequence[str], names: Sequence[str], is_alone: bool) -> None:
         self._columns, self._is_alone = columns, is_alone

@@ -5,14 +5,15 @@ import enum
 import hashlib
 import json
 import os
+import re
 import unicodedata
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from cvfinetune.data._config import DatasetEntry
 from cvfinetune.errors import UserError, first_few
+from cvfinetune.tasks import Classification, Target, Task, names_in
 
 
 class Role(enum.IntEnum):
@@ -25,7 +26,7 @@ class Role(enum.IntEnum):
 
 class Sample(NamedTuple):
     path: str  # from the image folder, with forward slashes
-    label: int
+    label: Any  # a class's index, or for another task its target
     role: Role
     group: str = ""  # photos that share one stay on one side of a split
 
@@ -34,7 +35,7 @@ class Photo(NamedTuple):
     """A sample, spelt out."""
 
     path: Path
-    label: str
+    label: Any  # a class's name, or for another task its target
     group: str = ""
 
 
@@ -46,6 +47,8 @@ class Annotations:
         samples: For each uuid, `(path, label, is_train)`. A photo that does not train validates.
         class_names: A label is an index into this list.
         n_classes: The rows of a fresh head, if they are to be more than the names.
+        task: By default one label for each photo. Under any other, a sample's label is its target:
+            a number for each name that applies, such as `{"rust": 1}` or `{"age": 3.5}`.
 
     Attributes:
         uuids: All photos, in the order of the annotation files.
@@ -70,13 +73,16 @@ class Annotations:
         samples: Mapping[str, tuple[Any, ...]],
         class_names: Sequence[str],
         n_classes: int | None = None,
+        *,
+        task: Task | None = None,
     ) -> None:
+        self.task = task or Classification()
         self.image_folder = Path(image_folder)
         self.class_names = list(class_names)
         self.n_classes = n_classes or len(class_names)
         self.written_labels = list(range(len(class_names)))
         self.entry = DatasetEntry(self.image_folder)
-        self._take({uuid: Sample(*sample) for uuid, sample in samples.items()})
+        self._take({uuid: _sample(*sample) for uuid, sample in samples.items()})
         # The splits that the layout has, even empty ones, as messages call them.
         self.split_names = {r: r.name.lower() for r in (Role.TRAIN, Role.VAL) if self.uuids_in(r)}
         self.empty_classes: list[str] = []  # they have a folder, but no photo
@@ -101,7 +107,7 @@ class Annotations:
     def photos(self, role: Role) -> list[Photo]:
         """The path, class name and group of each photo in one split."""
         return [
-            Photo(self.image_path(uuid), self.class_names[sample.label], sample.group)
+            Photo(self.image_path(uuid), self.target(uuid), sample.group)
             for uuid, sample in self._samples.items()
             if sample.role == role
         ]
@@ -110,9 +116,19 @@ class Annotations:
         """The photo's file."""
         return file_in(self.image_folder, os.fspath(self._samples[uuid].path))
 
-    def label(self, uuid: str) -> int:
-        """The photo's class, as an index into `class_names`."""
+    def label(self, uuid: str) -> Any:
+        """The photo's class, as an index into `class_names`. Under another task, its `target`."""
         return self._samples[uuid].label
+
+    def target(self, uuid: str) -> Target:
+        """The name of the photo's class, or under another task its pairs of name and number."""
+        label = self.label(uuid)
+        return label if isinstance(label, tuple) else self.class_names[label]
+
+    def names_among(self, uuids: Iterable[str]) -> list[str]:
+        """Those of `class_names` that these photos have."""
+        present = {name for uuid in uuids for name in names_in(self.target(uuid))}
+        return [name for name in self.class_names if name in present]
 
     def without(self, uuids: Iterable[str]) -> "Annotations":
         """A copy that lacks these images. Classes keep their labels."""
@@ -132,11 +148,17 @@ class Annotations:
         """What was understood: a line for each split, with its first classes and their counts."""
         lines = []
         for role, name in self.split_names.items():
-            counts = Counter(s.label for s in self._samples.values() if s.role == role)
-            classes = first_few(f"{self.class_names[n]} ({counts[n]:,})" for n in sorted(counts))
-            photos = f"{counts.total():,} photo{'s' * (counts.total() != 1)}"
-            line = f"{name}: {photos} in {len(counts):,} class{'es' * (len(counts) != 1)}"
-            lines.append(f"{line}: {classes}" if counts else line)
+            uuids, noun = self.uuids_in(role), self.task.noun
+            names, photos = (
+                self.names_among(uuids),
+                f"{len(uuids):,} photo{'s' * (len(uuids) != 1)}",
+            )
+            noun = noun if len(names) != 1 else re.sub("(?<=ss)es$|s$", "", noun)
+            link = "in" if isinstance(self.task, Classification) else "with"
+            lines.append(f"{name}: {photos} {link} {len(names):,} {noun}")
+            if names:
+                described = self.task.describe(list(map(self.target, uuids)), names)
+                lines[-1] += f": {first_few(described)}"
         return "\n".join(lines)
 
     def fingerprint(self) -> str:
@@ -146,6 +168,12 @@ class Annotations:
             line = unicodedata.normalize("NFC", f"{path}\0{label}\0{role:d}\0")
             digest.update(line.encode(errors="surrogatepass"))
         return digest.hexdigest()[:16]
+
+
+def _sample(path: str, label: Any, *rest: Any) -> Sample:
+    if isinstance(label, Mapping):
+        label = tuple((name, float(value)) for name, value in label.items())
+    return Sample(path, label, *rest)
 
 
 def file_in(folder: Path, name: str) -> Path:
@@ -172,10 +200,9 @@ def check_splits(annotations: Annotations, source: object) -> None:
             f"{source} has {len(train):,} training and {len(test):,} validation images. "
             "Neither split may be empty."
         )
-    untrained = set(map(annotations.label, test)) - set(map(annotations.label, train))
-    if untrained:
-        names = first_few(repr(annotations.class_names[label]) for label in sorted(untrained))
+    trained = set(annotations.names_among(train))
+    if untrained := [name for name in annotations.names_among(test) if name not in trained]:
         raise UserError(
-            f"{source} has classes that are only in the validation split: {names}. "
-            "Give them training images, or remove them."
+            f"{source} has {annotations.task.noun} that are only in the validation split: "
+            f"{first_few(map(repr, untrained))}. Give them training images, or remove them."
         )

@@ -151,7 +151,7 @@ def _random_sides(
     """The area is uniform, and so is the logarithm of the first side over the second."""
     for _ in range(_TRIES):
         area = image.width * image.height * np.random.uniform(*areas)
-        ratio = math.exp(np.random.uniform(*map(math.log, ratios)))
+        ratio = math.exp(np.random.uniform(math.log(ratios[0]), math.log(ratios[1])))
         yield round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
 
 

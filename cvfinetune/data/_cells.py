@@ -5,7 +5,8 @@ import csv
 import io
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -87,8 +88,11 @@ def _cleaned(cell: str) -> str:
     return cell[1:] if re.match(f"'{FORMULA}", cell) else cell
 
 
-def write_photos(path: Path, photos: list[Photo]) -> None:
-    """A table that leads to the same files from any folder."""
-    with csv_rows(path, "path", "label") as write:
-        for photo in photos:
-            write(str(photo.path.absolute()), photo.label)
+def write_photos(path: Path, photos: list[Photo], names: Sequence[str]) -> None:
+    """A table that leads to the same files from any folder. Several labels get a column each."""
+    has_one = all(isinstance(photo.label, str) for photo in photos)
+    with csv_rows(path, "path", *(["label"] if has_one else names)) as write:
+        for file, target, _ in photos:
+            values = {} if has_one else dict(target)
+            cells = [target] if has_one else [Decimal(repr(values.get(n, 0))) for n in names]
+            write(str(file.absolute()), *cells)

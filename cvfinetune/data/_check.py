@@ -12,6 +12,7 @@ from cvfinetune.data._contrast import find_value_range, losses
 from cvfinetune.data._decoding import BadImage, ImageFile
 from cvfinetune.data._images import examined
 from cvfinetune.preprocessing import ValueRange
+from cvfinetune.tasks import as_words, names_in
 
 FEW_PHOTOS = 5
 _COMPARED_SIDE = 256  # larger JPEGs are decoded at a reduced size, which is several times faster
@@ -41,13 +42,16 @@ def check_photos(
             unreadable.append(str(digest))
         else:
             by_pixels[digest].append((n, photo))
-            counts[n][photo.label] += 1
+            counts[n].update(names_in(photo.label))
     lost = losses(paths, value_range or find_value_range([photo.path for photo in splits[0][1]]))
 
     across_splits, across_classes, repeated = [], [], []
     for copies in (copies for copies in by_pixels.values() if len(copies) > 1):
         case = " = ".join(str(photo.path) for _, photo in copies)
-        n_splits, labels = len({n for n, _ in copies}), sorted({p.label for _, p in copies})
+        n_splits, labels = (
+            len({n for n, _ in copies}),
+            sorted({as_words(p.label) for _, p in copies}),
+        )
         if n_splits > 1:
             across_splits.append(case)
         if len(labels) > 1:

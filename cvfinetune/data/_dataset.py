@@ -1,6 +1,7 @@
 """The built-in dataset."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from chainer.dataset import DatasetMixin
@@ -10,10 +11,13 @@ from cvfinetune.data._annotations import Annotations
 from cvfinetune.data._augmentation import Augmentation
 from cvfinetune.data._decoding import read_image
 from cvfinetune.preprocessing import Preprocessing
+from cvfinetune.tasks import Task
 
 
 class ImageDataset(DatasetMixin):
     """Pairs of a float32 image of shape (3, S, S) and an int32 label.
+
+    Under another task than classification, a float32 for each row of the head replaces the label.
 
     A subclass overrides `read`, `transform` or `label`, or adds to what `get_example` returns.
 
@@ -23,6 +27,7 @@ class ImageDataset(DatasetMixin):
         prepare: The model's `preprocessing`, whose size is S.
         augment: Random changes, for training.
         rows: The label to return for each class index. By default, the index itself.
+        task: The model's, which encodes the targets. By default that of the annotations.
 
     Examples:
         >>> from cvfinetune.data import read_annotations
@@ -39,20 +44,22 @@ class ImageDataset(DatasetMixin):
         prepare: Preprocessing,
         augment: Augmentation | None = None,
         rows: Sequence[int] | Mapping[int, int] | np.ndarray | None = None,
+        task: Task | None = None,
     ) -> None:
         self.annotations = annotations
         self.uuids = list(uuids)
         self.prepare = prepare
         self.augment = augment
         self.rows = rows
+        self.task = task
 
     def __len__(self) -> int:
         return len(self.uuids)
 
-    def get_example(self, i: int) -> tuple[np.ndarray, np.int32]:
+    def get_example(self, i: int) -> tuple[np.ndarray, Any]:
         """The image and the label of `uuids[i]`."""
         uuid = self.uuids[i]
-        return self.transform(self.read(uuid)), np.int32(self.label(uuid))
+        return self.transform(self.read(uuid)), self.target(uuid)
 
     def read(self, uuid: str) -> Image.Image:
         """The upright RGB image. It is smaller than the file's if `prepare` allows that."""
@@ -71,6 +78,17 @@ class ImageDataset(DatasetMixin):
         index = self.annotations.label(uuid)
         return index if self.rows is None else self.rows[index]
 
+    def target(self, uuid: str) -> Any:
+        """What the loss gets for the image."""
+        photos = self.annotations
+        if not isinstance(target := photos.label(uuid), tuple):
+            return np.int32(self.label(uuid))
+        rows = {
+            n: i if self.rows is None else self.rows[i] for i, n in enumerate(photos.class_names)
+        }
+        task = self.task or photos.task
+        return task.encode(task.truth(target, rows))
+
     def _framed(self, image: Image.Image) -> Image.Image:
         augment, prepare = self.augment, self.prepare
         return prepare.frame(image) if augment is None else augment(image, prepare)
@@ -86,7 +104,7 @@ def is_built_in(dataset: object) -> bool:
     )
 
 
-def example_in_bytes(dataset: ImageDataset, i: int) -> tuple[np.ndarray, np.int32]:
+def example_in_bytes(dataset: ImageDataset, i: int) -> tuple[np.ndarray, Any]:
     """A built-in dataset's example before it is normalised: uint8 of shape (S, S, 3)."""
     uuid = dataset.uuids[i]
-    return np.asarray(dataset._framed(dataset.read(uuid))), np.int32(dataset.label(uuid))
+    return np.asarray(dataset._framed(dataset.read(uuid))), dataset.target(uuid)

@@ -121,10 +121,11 @@ class Folder:
     def _outputs(self) -> set[str]:
         """The names that are ours, if a command has written here."""
         run, sweep = RunFolder(self.path), self.path / "lr_find.csv"
-        if not (run.has_record() or os.path.isfile(sweep) or all(map(os.path.isfile, run.scores))):
+        scores = list(run.kinds_of_scores())
+        if not (run.has_record() or os.path.isfile(sweep) or all(map(os.path.isfile, scores))):
             return set()
         folders = [run.meta, run.checkpoints, run.trials]
-        files = [run.split, run.evaluation, run.exception, *run.scores, *run.results(), sweep]
+        files = [run.split, run.evaluation, run.exception, *scores, *run.results(), sweep]
         ours = {path.name for path in folders + files}
         return {name for name in self._listed if name in ours or _is_plot(self.path / name)}
 

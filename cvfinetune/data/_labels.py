@@ -1,64 +1,112 @@
-"""What the label cells of a table mean."""
+"""From the label cells of a table, or from folders' names, to the targets of a task."""
 
 import logging
-import re
+import os
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from cvfinetune.data._cells import Row, lines_of
+from cvfinetune.data._annotations import Annotations, Sample
+from cvfinetune.data._decoding import Snapshot
 from cvfinetune.errors import UserError, first_few
+from cvfinetune.tasks import (
+    Classification,
+    LabelRow,
+    Target,
+    Task,
+    as_words,
+    names_in,
+    other_task_hint,
+    places,
+)
 
 logger = logging.getLogger(__name__)
 
 
-class LabelCells(NamedTuple):
-    """The label columns of a table. Every row has a cell for each of `headers`."""
+class Meaning(NamedTuple):
+    """How labels are read. `known` are the names of a model or of a split that they must fit."""
 
-    table: Path
-    headers: list[str]
-    rows: list[Row]
-    photos: list[str]  # for each row, the real path of its file
+    task: Task
+    known: Sequence[str] = ()
 
+    @property
+    def is_one_label(self) -> bool:
+        return isinstance(self.task, Classification)
 
-def one_label_each(cells: LabelCells) -> list[str]:
-    """For each row its cell, or among several columns the header of the one that holds a 1."""
-    table, headers, rows, photos = cells
-    labels = [row.cells[0] if len(headers) == 1 else _marked(cells, row) for row in rows]
-    labels = [unicodedata.normalize("NFC", label) for label in labels]
-    if empty := [row for row, label in zip(rows, labels, strict=True) if not label]:
-        raise UserError(f"{table}, {lines_of(empty)}: no label. Fill it in, or remove the row.")
-    firsts: dict[str, tuple[int, str]] = {}
-    for row, photo, label in zip(rows, photos, labels, strict=True):
-        line, first = firsts.setdefault(photo, (row.line, label))
-        if first != label:
-            raise UserError(
-                f"{table}, lines {line} and {row.line}: {Path(photo).name} is labelled both "
-                f"{first!r} and {label!r}. Keep one of the rows."
-            )
-    _point_out_lookalikes(table, set(labels))
-    return labels
+    def of_table(self, table: Path, rows: list[LabelRow], files: list[str]) -> dict[str, Target]:
+        """Each file's target, from all the rows that name it."""
+        hint = other_task_hint(self.task, rows)
+        try:
+            targets = self._joined(rows, self.task.read(rows, self.known), files)
+        except UserError as error:
+            names_flag = not hint or hint.rpartition("give ")[2] in str(error)
+            raise error if names_flag else UserError(f"{error} {hint}") from None
+        if hint and not self.known:
+            logger.warning("%s is read for --task %s. %s", table, self.task.name, hint)
+        _point_out_lookalikes(table, {name for each in targets.values() for name in names_in(each)})
+        return targets
 
+    def of_folders(self, root: Path, samples: dict[str, Sample]) -> dict[str, Sample]:
+        """Labels that are names become targets. Copies in several class folders are one photo."""
+        named = {uuid: s for uuid, s in samples.items() if isinstance(s.label, str)}
+        if self.is_one_label or not named:
+            return samples
+        paths = [root / sample.path for sample in named.values()]
+        rows = [
+            LabelRow(str(path), {"label": sample.label}, is_folder=True)
+            for path, sample in zip(paths, named.values(), strict=True)
+        ]
+        photos = list(zip(_contents(paths), (s.role for s in named.values()), strict=True))
+        targets = self._joined(rows, self.task.read(rows, self.known), photos)
+        firsts = dict(zip(reversed(photos), reversed(named), strict=True))
+        read = {uuid: named[uuid]._replace(label=targets[key]) for key, uuid in firsts.items()}
+        return {u: read.get(u, s) for u, s in samples.items() if u in read or u not in named}
 
-def as_mark(cell: str) -> bool | None:
-    """Whether a cell of a 0/1 column is set, or None if it is no such cell."""
-    match = re.fullmatch(r"(1(?:[.,]0*)?|true)|0(?:[.,]0*)?|false|", cell.casefold())
-    return match and bool(match[1])
+    def of_classes(self, photos: Annotations) -> Annotations:
+        """The same for photos that have one class each."""
+        if self.is_one_label:
+            return photos
+        named = {u: s._replace(label=photos.target(u)) for u, s in photos._samples.items()}
+        changed = photos._with(self.of_folders(photos.image_folder, named).items())
+        changed.task = self.task
+        changed.class_names = self.task.names(map(changed.label, changed.uuids))
+        changed.n_classes = len(changed.class_names)
+        return changed
 
+    def _joined(
+        self, rows: list[LabelRow], targets: list[Target], photos: Sequence[Hashable]
+    ) -> dict:
+        joined: dict[Hashable, Target] = {}
+        firsts: dict[Hashable, LabelRow] = {}
+        for row, target, photo in zip(rows, targets, photos, strict=True):
+            first, before = firsts.setdefault(photo, row), joined.setdefault(photo, target)
+            if first is not row:
+                if (both := self.task.joined(before, target)) is None:
+                    raise self._contradiction([first, row], photo, before, target)
+                joined[photo] = both
+        return joined
 
-def _marked(cells: LabelCells, row: Row) -> str:
-    marks = list(map(as_mark, row.cells))
-    where = f"{cells.table}, line {row.line}"
-    if None in marks:
-        raise UserError(f"{where}: {row.cells[marks.index(None)]!r:.40} is neither 0 nor 1.")
-    names = [name for name, mark in zip(cells.headers, marks, strict=True) if mark]
-    if len(names) > 1:
-        raise UserError(
-            f"{where}: the photo has several labels, {first_few(map(repr, names))}. Keep one, or "
-            "choose one column with --label_column."
+    def _contradiction(self, rows: list[LabelRow], photo: object, *targets: Target) -> UserError:
+        labels = " and ".join(repr(as_words(target)) for target in targets)
+        if rows[0].is_folder:
+            return UserError(f"{rows[0].where} and {rows[1].where} are one photo. Keep one.")
+        several = " If a photo may have several, give --task multi_label." * self.is_one_label
+        return UserError(
+            f"{places(rows)}: {os.path.basename(str(photo))} is labelled both {labels}. Keep one "
+            f"of the rows.{several}"
         )
-    return names[0] if names else ""
+
+
+def _contents(paths: list[Path]) -> list[object]:
+    """Equal for equal bytes. Only files whose size another one has are read."""
+    sizes = [os.path.getsize(path) if os.path.isfile(path) else 0 for path in paths]
+    counts = Counter(sizes)
+    return [
+        Snapshot(path).digest if size and counts[size] > 1 else path
+        for path, size in zip(paths, sizes, strict=True)
+    ]
 
 
 def _point_out_lookalikes(path: Path, labels: set[str]) -> None:

@@ -7,11 +7,12 @@ import os
 import re
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cvfinetune.data._annotations import Role, path_from
 from cvfinetune.data._config import DatasetEntry
 from cvfinetune.data._folders import Folder, is_image
+from cvfinetune.data._labels import Meaning
 from cvfinetune.data._locating import ADVICE, Search, spread
 from cvfinetune.data._split_names import is_plain, role_of
 from cvfinetune.data._splits import (
@@ -24,6 +25,7 @@ from cvfinetune.data._splits import (
 )
 from cvfinetune.data._table import WORKBOOK_SUFFIXES, NoLabels, NoPhotos, Table
 from cvfinetune.errors import UserError, first_few
+from cvfinetune.tasks import names_in
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +34,7 @@ _LABEL_FILES = re.compile(r"label|class|annot|meta|truth|train", re.IGNORECASE)
 
 class Listed(NamedTuple):
     path: str  # from the root
-    label: str
+    label: Any  # a target
     role: Role
     group: str = ""
 
@@ -50,7 +52,9 @@ class Listing:
 
     @property
     def classes(self) -> set[str]:
-        return self.class_folders | {photo.label for photo in self.photos}
+        return self.class_folders | {
+            name for photo in self.photos for name in names_in(photo.label)
+        }
 
     def extend(self, other: "Listing") -> None:
         self.photos += other.photos
@@ -66,16 +70,16 @@ class Reader:
     """Reads what is below `root`, with the columns and the images that `entry` names."""
 
     def __init__(
-        self, root: Folder, entry: DatasetEntry, classes: Collection[str], as_released: bool
+        self, root: Folder, entry: DatasetEntry, meaning: Meaning, as_released: bool
     ) -> None:
-        self._root, self._entry, self._classes = root, entry, classes
-        self._as_released = as_released
+        self._root, self._entry, self._classes = root, entry, meaning.known
+        self._meaning, self._as_released = meaning, as_released
         self._chosen = entry.images and Search(Folder(entry.images), is_chosen=True)
 
     def table(self, path: Path, role: Role | None) -> Listing:
         """One that a user has named."""
         search = self._chosen or (None if self._as_released else Search(Folder(path.parent)))
-        return self._listed(Table(path, self._entry, search, role))
+        return self._listed(Table(path, self._entry, self._meaning, search, role))
 
     def folder(self, folder: Folder) -> Listing:
         """Whatever its layout."""
@@ -183,9 +187,8 @@ class Reader:
         search, tables, faults = self._chosen or Search(folder), [], []
         for path in table_files(folder):
             try:
-                table = Table(
-                    path, self._entry, search, role_of(path.stem) if role is None else role
-                )
+                own_role = role_of(path.stem) if role is None else role
+                table = Table(path, self._entry, self._meaning, search, own_role)
                 if table.is_ours:
                     continue
                 if not any(map(os.path.isfile, spread(table.files))):
@@ -197,7 +200,7 @@ class Reader:
 
     def _overrules(self, tables: list[Table], listing: Listing) -> bool:
         """Whether tables say something else than the folders do, and are to be believed."""
-        if self._entry.label_column or self._entry.group_column:
+        if self._entry.label_column or self._entry.group_column or not self._meaning.is_one_label:
             return bool(tables)
         folders = {os.path.normpath(self._root.path / p.path): p.label for p in listing.photos}
         covered = {os.path.normpath(file) for table in tables for file in table.files}

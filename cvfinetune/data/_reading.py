@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,24 +11,27 @@ from cvfinetune.data._annotations import Annotations, Role, Sample, check_splits
 from cvfinetune.data._config import ANNOTATION_TYPES, DatasetEntry
 from cvfinetune.data._file_list import read_file_list
 from cvfinetune.data._folders import Folder
+from cvfinetune.data._labels import Meaning
 from cvfinetune.data._layouts import Listed, Listing, Reader
 from cvfinetune.data._splits import IN_ORDER, Split, is_file_list, released_splits, unwrapped
 from cvfinetune.errors import UserError, first_few, nearest
+from cvfinetune.tasks import Classification, Task, names_in
 
 logger = logging.getLogger(__name__)
 
 Source = DatasetEntry | str | os.PathLike[str]
 
 
-def read_annotations(source: Source) -> Annotations:
+def read_annotations(source: Source, task: Task | None = None) -> Annotations:
     """Read labelled photos, and check that they can be trained on. No image is opened.
 
     Args:
         source: An entry of data.yml, or a folder or table in any layout that the commands read.
+        task: By default one label for each photo. Otherwise such as `tasks.MultiLabel()`.
     """
     if isinstance(source, DatasetEntry):
-        return read_for_training(source)
-    annotations = _checked(read_photos(source))
+        return read_for_training(source, task=task)
+    annotations = _checked(read_photos(source, task=task))
     # Its callers know two splits, and their runs' fingerprints hold no third.
     if annotations.test_uuids and (tested := annotations.uuids_in(Role.TEST)):
         annotations = _of_trained_classes(annotations).without(tested)
@@ -39,7 +42,7 @@ def read_annotations(source: Source) -> Annotations:
 def read_for_training(source: Source, **choices: Any) -> Annotations:
     """`read_photos`, checked. Test photos of classes that nothing trains are left out."""
     annotations = _checked(read_photos(source, **choices))
-    if not isinstance(source, DatasetEntry):
+    if isinstance(annotations.task, Classification) and not isinstance(source, DatasetEntry):
         trained_classes([photo.label for photo in annotations.photos(Role.TRAIN)], source)
     return _of_trained_classes(annotations)
 
@@ -57,11 +60,14 @@ def _checked(annotations: Annotations) -> Annotations:
 
 def _of_trained_classes(annotations: Annotations) -> Annotations:
     """Classes that are only tested come last."""
-    names, known = annotations.class_names, max(map(annotations.label, annotations.train_uuids)) + 1
-    if names[known:]:
+    names, trained = annotations.class_names, annotations.names_among(annotations.train_uuids)
+    known = names.index(trained[-1]) + 1 if trained else 0
+    if not known:
+        raise UserError(f"No photo in {annotations.entry.root} has a label. Check --label_column.")
+    if unknown := set(names[known:]):
         logger.warning("Test photos of unknown classes are left out: %s.", first_few(names[known:]))
         annotations = annotations.without(
-            uuid for uuid in annotations.uuids if annotations.label(uuid) >= known
+            u for u in annotations.uuids if not unknown.isdisjoint(names_in(annotations.target(u)))
         )
         annotations.class_names = names[:known]
         annotations.n_classes = annotations.entry.n_classes or known
@@ -86,8 +92,9 @@ def read_photos(
     label_column: str | Sequence[str] | None = None,
     group_column: str | None = None,
     images: str | os.PathLike[str] | None = None,
+    task: Task | None = None,
     needs_table: bool = True,
-    classes: Collection[str] = (),
+    classes: Sequence[str] = (),
     as_released: bool = False,
 ) -> Annotations:
     """Read any layout. An entry states its own, and that of a path is found out.
@@ -109,10 +116,11 @@ def read_photos(
     root = folder = Folder(entry.root.parent if is_table else entry.root)
     if not (is_stated or is_table or as_released):
         folder = unwrapped(root, classes)
-    kind, reader = entry.annotation_type, Reader(root, entry, classes, as_released)
+    meaning = Meaning(task or Classification(), classes)
+    kind, reader = entry.annotation_type, Reader(root, entry, meaning, as_released)
     if not is_table and (kind == "FILE_LIST" or (kind is None and is_file_list(folder))):
         entry = dataclasses.replace(entry, root=folder.path)
-        annotations = read_file_list(entry)
+        annotations = meaning.of_classes(read_file_list(entry))
     else:
         if is_table:
             listing = reader.table(entry.root, None)
@@ -127,7 +135,7 @@ def read_photos(
         if not (is_table or is_stated) and len(listing.names) == 1:  # a lone split is all there is
             listing.names = {Role.TRAIN: listing.names.popitem()[1]}
             listing.photos = [photo._replace(role=Role.TRAIN) for photo in listing.photos]
-        annotations = _annotations(listing, root.path, entry)
+        annotations = _annotations(listing, root.path, entry, meaning)
     if needs_table and not annotations.tables:
         _refuse_choices(entry)
     annotations.entry = entry
@@ -170,7 +178,9 @@ def _stated(entry: DatasetEntry, root: Folder, reader: Reader) -> Listing:
     return listing
 
 
-def _annotations(listing: Listing, root: Path, entry: DatasetEntry) -> Annotations:
+def _annotations(
+    listing: Listing, root: Path, entry: DatasetEntry, meaning: Meaning
+) -> Annotations:
     for note in listing.notes:
         logger.warning("%s", note)
     photos: dict[str, Listed] = {}
@@ -179,17 +189,22 @@ def _annotations(listing: Listing, root: Path, entry: DatasetEntry) -> Annotatio
             name = first_few(listing.names[photo.role])
             raise UserError(f"{root / photo.path} is in two splits. Remove it from {name}.")
 
-    # By code point, as in torchvision, whose heads have their rows in that order.
-    names = sorted({photo.label for photo in photos.values() if photo.role != Role.TEST})
-    names += sorted({photo.label for photo in photos.values()} - set(names))
-    labels = {name: label for label, name in enumerate(names)}
-    samples = {path: Sample(path, labels[p.label], p.role, p.group) for path, p in photos.items()}
-    annotations = Annotations(root, samples, names, entry.n_classes)
+    task, samples = (
+        meaning.task,
+        meaning.of_folders(root, {k: Sample(*p) for k, p in photos.items()}),
+    )
+    learnt = task.names(sample.label for sample in samples.values() if sample.role != Role.TEST)
+    names = list(dict.fromkeys([*learnt, *task.names(s.label for s in samples.values())]))
+    if meaning.is_one_label:
+        rows = {name: row for row, name in enumerate(names)}
+        samples = {path: s._replace(label=rows[s.label]) for path, s in samples.items()}
+    annotations = Annotations(root, samples, names, entry.n_classes, task=task)
     splits = {role: " and ".join(listing.names[role]) for role in IN_ORDER if role in listing.names}
     if len(splits) == 1:
         splits = {role: str(root / listing.names[role][0]) for role in splits}
     annotations.split_names = splits
-    annotations.empty_classes = sorted(listing.class_folders - set(names))
+    filled = {photo.label for photo in photos.values()}
+    annotations.empty_classes = sorted(listing.class_folders - filled)
     annotations.files, annotations.tables = list(listing.tables), list(listing.tables)
     return annotations
 

@@ -15,16 +15,18 @@ from cvfinetune.data._annotations import Photo, Role
 from cvfinetune.data._cells import Row, TooWide, lines_of, parse_csv, parse_json_lines
 from cvfinetune.data._config import DatasetEntry
 from cvfinetune.data._folders import is_image
-from cvfinetune.data._labels import LabelCells, as_mark, one_label_each
+from cvfinetune.data._labels import Meaning
 from cvfinetune.data._locating import ADVICE, Locator, Search, spread
 from cvfinetune.data._split_names import is_plain, role_of
 from cvfinetune.errors import UserError, first_few
+from cvfinetune.tasks import LabelRow, as_mark
 
 logger = logging.getLogger(__name__)
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl")
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers", ".parquet")
 
+_OUR_COLUMNS = ("label", "probability"), ("target", "low", "high")
 _DELIMITERS = ",;\t|"
 _SAMPLE_ROWS = 100  # by which the delimiter and the columns are told
 _PATH_HEADERS = re.compile(r"(image|img|photo|picture|file|path)(file)?(path|name)?s?")
@@ -48,15 +50,22 @@ class Table:
 
     Args:
         entry: Its columns are chosen by header, or by number from 1.
+        meaning: How its labels are read.
         search: Where to look for photos. With None the table is read as release 1.0 did: paths
             start at its folder, and a column of splits is not heeded.
         role: The split that the table as a whole stands for, if any.
     """
 
     def __init__(
-        self, path: Path, entry: DatasetEntry, search: Search | None, role: Role | None = None
+        self,
+        path: Path,
+        entry: DatasetEntry,
+        meaning: Meaning,
+        search: Search | None,
+        role: Role | None = None,
     ) -> None:
-        self.path, self.role, self._entry = path, role, entry
+        self.path, self.role, self._entry, self._meaning = path, role, entry, meaning
+        self.rows: list[Row]
         self._locator, self._heeds_splits = Locator(path, search), search is not None
         rows, delimiter = self._parsed()
         self._found = self._found_columns(rows)
@@ -71,7 +80,7 @@ class Table:
     def is_ours(self) -> bool:
         """Whether it is what `predict` or `evaluate` write."""
         cells = self.header.cells
-        return cells[:1] == ["path"] and {"label", "probability"} <= set(cells)
+        return cells[:1] == ["path"] and any(set(each) <= set(cells) for each in _OUR_COLUMNS)
 
     @cached_property
     def files(self) -> list[Path]:
@@ -110,7 +119,11 @@ class Table:
                 raise UserError(
                     f"{self.path}: --path_column and --label_column name the same column."
                 )
+            if len({self.header.at(c) or c for c in columns}) < len(set(columns)):
+                raise UserError(f"{self.path}: two label columns have one header. Rename one.")
             return list(dict.fromkeys(columns))
+        if fitting := self._columns_of_task():
+            return fitting
         if named and not _is_named(self.header.at(named[0]), _LABEL_HEADERS):
             return named
         filled = self._filled(self._free_columns)
@@ -171,24 +184,38 @@ class Table:
             )
 
         real_paths = [os.path.realpath(file) for _, file, _ in listed]
-        headers = [self.header.at(column) or str(column + 1) for column in columns]
-        cells = [Row(row.line, list(map(row.at, columns))) for row, _, _ in listed]
-        labels = one_label_each(LabelCells(path, headers, cells, real_paths))
+        headers = {c: _composed(self.header.at(c)) or f"column {c + 1}" for c in columns}
+        cells = [
+            LabelRow(
+                f"{path}, line {row.line}", {h: _composed(row.at(c)) for c, h in headers.items()}
+            )
+            for row, _, _ in listed
+        ]
+        targets = self._meaning.of_table(path, cells, real_paths)
         photos: dict[str, tuple[Photo, Role | None]] = {}
         repeated = []
-        for (row, file, role), real_path, label in zip(listed, real_paths, labels, strict=True):
+        for (row, file, role), real_path in zip(listed, real_paths, strict=True):
             if real_path not in photos:
-                together = "" if group is None else unicodedata.normalize("NFC", row.at(group))
-                photos[real_path] = Photo(file, label, together), role
+                together = "" if group is None else _composed(row.at(group))
+                photos[real_path] = Photo(file, targets[real_path], together), role
             elif photos[real_path][1] == role:
                 repeated.append(row)
             else:
                 raise UserError(f"{path}, line {row.line}: {file} is in two splits. Keep one row.")
-        if repeated:
+        if repeated and self._meaning.is_one_label:
             logger.warning(
                 "%s, %s: the photo is listed before. It counts once.", path, lines_of(repeated)
             )
         return list(photos.values())
+
+    def _columns_of_task(self) -> list[int]:
+        """Those that `predict` writes, or one for each name that a model knows."""
+        by_header = {self.header.at(column): column for column in self._free_columns}
+        ours = [("label", "present"), ("target", "value")] if self.is_ours else []
+        for headers in [] if self._meaning.is_one_label else [self._meaning.known, *ours]:
+            if headers and all(header in by_header for header in headers):
+                return [by_header[header] for header in headers]
+        return []
 
     @cached_property
     def _roles(self) -> list[Role | None]:
@@ -333,6 +360,10 @@ class Table:
             swallowed = (Row(0, line.split(delimiter)) for line in later_lines)
             if any(len(other.cells) > 1 and self._names_photo(other) for other in swallowed):
                 raise UserError(f"{self.path}, line {row.line}: a quote is not closed.")
+
+
+def _composed(text: str) -> str:
+    return unicodedata.normalize("NFC", text)
 
 
 def _has_image(row: Row) -> bool:

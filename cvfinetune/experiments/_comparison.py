@@ -232,7 +232,7 @@ def _score_cells(scores: Sequence[Score | None]) -> list[str]:
 
 def _without_common_folder(cells: list[str]) -> list[str]:
     folders = [os.path.dirname(cell) for cell in cells if os.path.isabs(cell)]
-    common = os.path.commonprefix([folder + os.sep for folder in folders]).rpartition(os.sep)[0]
+    common = os.path.commonpath(folders).rstrip(os.sep) if folders else ""
     return [cell.removeprefix(common + os.sep) if common else cell for cell in cells]
 
 

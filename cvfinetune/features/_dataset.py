@@ -1,6 +1,7 @@
 """Features in place of images."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from chainer.dataset import DatasetMixin
@@ -34,11 +35,11 @@ class CachedDataset(DatasetMixin):
         for path in map(self.images.annotations.image_path, self.images.uuids):
             yield from (View(path, number) for number in range(self.n_views))
 
-    def get_example(self, i: int) -> tuple[np.ndarray, np.int32]:
+    def get_example(self, i: int) -> tuple[np.ndarray, Any]:
         uuid = self.images.uuids[i]
         view = View(self.images.annotations.image_path(uuid), np.random.randint(self.n_views))
         x = thinned(self.features[view], self.token_share, self.features.model.num_prefix_tokens)
-        return x.astype(np.float32), np.int32(self.images.label(uuid))
+        return x.astype(np.float32), self.images.target(uuid)
 
 
 def thinned(tokens: np.ndarray, share: float, n_prefix: int) -> np.ndarray:
@@ -52,6 +53,5 @@ def thinned(tokens: np.ndarray, share: float, n_prefix: int) -> np.ndarray:
 
 def has_tokens(model: Model, stage: str) -> bool:
     """Whether the stage's output is tokens, of which the next can do without some."""
-    return [each.output for each in model.stages()[model.stage_index(stage) :][:2]] == [
-        "tokens"
-    ] * 2
+    outputs = [each.output for each in model.stages()[model.stage_index(stage) :]]
+    return outputs[:2] == ["tokens", "tokens"]

@@ -24,6 +24,7 @@ from cvfinetune.models import Model, infer, infer_on_device
 _VERSION = 1  # raise it when the same key would come to mean other numbers
 _CPU_BATCH, _GPU_BATCH = 8, 32
 _BATCHES_AHEAD = 2
+_OF_THE_HEAD = "class_names", "task", "task_values"
 _HOST = chainer.backend.CpuDevice()
 
 
@@ -183,7 +184,7 @@ def _stage_keys(model: Model, wanted: set[str]) -> dict[str, str]:
     """Lowest first. Each covers the input and every weight up to its stage, and none above."""
     for name in wanted:
         model.stage_index(name)
-    described = {k: v for k, v in model.description().items() if k != "class_names"}
+    described = {k: v for k, v in model.description().items() if k not in _OF_THE_HEAD}
     if model.preprocessing.value_range is None:  # so that entries from before it existed serve
         described["preprocessing"].pop("value_range", None)
     meaning = json.dumps([_VERSION, described, arithmetic().precision], sort_keys=True)

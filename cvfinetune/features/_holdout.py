@@ -15,6 +15,7 @@ from cvfinetune.errors import UserError, first_few
 from cvfinetune.features._cache import content_digest
 from cvfinetune.features._groups import SAME_SCENE, Groups
 from cvfinetune.features._likeness import similar_pairs
+from cvfinetune.tasks import Task, as_words
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +31,8 @@ class Holdout(NamedTuple):
     def write(self, path: Path, photos: Sequence[Photo]) -> None:
         with csv_rows(path, *SPLIT_COLUMNS) as write:
             for photo, is_held, group in zip(photos, *self, strict=True):
-                write(str(photo.path.absolute()), photo.label, "val" if is_held else "train", group)
+                split = "val" if is_held else "train"
+                write(str(photo.path.absolute()), as_words(photo.label), split, group)
 
 
 def usual_fraction(n_photos: int) -> float:
@@ -38,8 +40,15 @@ def usual_fraction(n_photos: int) -> float:
     return min(_USUAL_FRACTION, _MOST_HELD_OUT / n_photos)
 
 
-def hold_out(photos: Sequence[Photo], features: np.ndarray, fraction: float, seed: int) -> Holdout:
+def hold_out(
+    photos: Sequence[Photo],
+    features: np.ndarray,
+    fraction: float,
+    seed: int,
+    task: Task | None = None,
+) -> Holdout:
     """Hold out about that share of each class, in whole groups, and never all of a class."""
+    photos = _by_strata(photos, task)
     labels = [photo.label for photo in photos]
     for groups, order in _groupings(photos, features, fraction, seed):
         held, parted = _choose(groups, order, fraction), groups.parted
@@ -57,8 +66,11 @@ def hold_out(photos: Sequence[Photo], features: np.ndarray, fraction: float, see
     return holdout
 
 
-def deal_folds(photos: Sequence[Photo], features: np.ndarray, k: int, seed: int) -> list[int]:
+def deal_folds(
+    photos: Sequence[Photo], features: np.ndarray, k: int, seed: int, task: Task | None = None
+) -> list[int]:
     """Each photo's fold, from 0. Groups stay whole, and each class is spread evenly."""
+    photos = _by_strata(photos, task)
     for groups, order in _groupings(photos, features, 1 / k, seed):
         counts, sizes, folds = [Counter[str]() for _ in range(k)], [0] * k, {}
         for group in sorted(order, key=groups.sizes.__getitem__, reverse=True):
@@ -82,15 +94,23 @@ def deal_folds(photos: Sequence[Photo], features: np.ndarray, k: int, seed: int)
     return [folds[groups.of(n)] for n in range(len(photos))]
 
 
-def check_divisible(photos: Sequence[Photo]) -> Groups:
+def check_divisible(photos: Sequence[Photo], task: Task | None = None) -> Groups:
     """Needs no features, so a run can ask before it spends time or replaces anything."""
-    groups = Groups(photos)
+    groups = Groups(_by_strata(photos, task))
     if not _choose(groups, list(groups.members), 0):
         raise UserError(
             "No photo can be held out for validation. A class needs at least two photos that are "
             "no copies of each other, and that share no --group."
         )
     return groups
+
+
+def _by_strata(photos: Sequence[Photo], task: Task | None) -> Sequence[Photo]:
+    """From here on, a class is whatever the task wants on both sides of a split."""
+    if task is None:
+        return photos
+    strata = task.strata([photo.label for photo in photos])
+    return [photo._replace(label=name) for photo, name in zip(photos, strata, strict=True)]
 
 
 def _groupings(

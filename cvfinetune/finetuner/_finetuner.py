@@ -345,7 +345,7 @@ class Finetuner:
         return resume_command(self.options, self._ranks.size) if is_ours else None
 
     def _read_as_begun(self) -> Annotations:
-        """Release 1.0 read some layouts otherwise. A run that it began goes on with that reading."""
+        """Release 1.0 read some layouts otherwise. A run that it began goes on that way."""
         run = self._start.checkpoint.meta["run"] if self._start.checkpoint else None
         self._as_released = bool(run and run.get("reading", 1) == 1)
         return self._ranks.first_on_each_machine(self._read_data)
@@ -538,9 +538,8 @@ class Finetuner:
             write_yaml(folder.arguments, settings)
             write_yaml(folder.versions, _machine.versions(self.device))
             tested = self._tested.photos(Role.VAL) if self._tested else []
-            write_photo_record(
-                folder, *map(self.annotations.photos, (Role.TRAIN, Role.VAL)), tested
-            )
+            photos = self.annotations.photos
+            write_photo_record(folder, photos(Role.TRAIN), photos(Role.VAL), tested)
             if self._held_out and not (self._start.checkpoint and folder.split.exists()):
                 self._held_out.write(folder.split)
             if not options.dataset or self.annotations.tables:  # for `evaluate`

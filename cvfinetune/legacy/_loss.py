@@ -12,7 +12,7 @@ from cvfinetune.tasks import CrossEntropy, check_labels, weights_beside
 class OldCrossEntropy(CrossEntropy):
     """Also takes the keywords of `F.softmax_cross_entropy`, such as `class_weight` and `reduce`."""
 
-    def __call__(self, logits: chainer.Variable, labels: Any, **kwargs: Any) -> chainer.Variable:
+    def __call__(self, logits: chainer.Variable, labels: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         if not (kwargs := {name: value for name, value in kwargs.items() if value is not None}):
             return super().__call__(logits, labels)
         if "ignore_label" not in kwargs:

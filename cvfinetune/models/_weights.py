@@ -111,7 +111,7 @@ class Weights:
     def configure(self, model: Model, *, keep_head: bool, name: str = "model") -> Arrays:
         """Give a model all that the weights mean, and return the arrays that are for it."""
         head = f"{model.clf_layer_name}/"
-        arrays = _below(self.arrays, f"{name}/") or self.model_arrays
+        arrays: Arrays = _below(self.arrays, f"{name}/") or self.model_arrays
         try:
             arrays = model.adapt_to(_unwrapped(arrays, model))
             if "preprocessing" in self.description:

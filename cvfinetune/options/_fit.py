@@ -77,6 +77,6 @@ class FitOptions(Checked):
     def for_training(self, **changes: Any) -> Options:
         """Those that `train` has too, but for the ones about photos, which `fit` reads itself."""
         shared = [n for n, f in flags_of(FitOptions).items() if n in FLAGS and f.group != "photos"]
-        values = {name: getattr(self, name) for name in shared} | {"task": self.task}
+        values: dict[str, Any] = {name: getattr(self, name) for name in [*shared, "task"]}
         values["pooling"] = None if self.plain_head else "pretrained"
         return Options(**values | changes, load_strict=True)

@@ -15,7 +15,7 @@ from cvfinetune.kernels import check
 from cvfinetune.tasks._class_results import Evaluation, Outcome, Prediction
 from cvfinetune.tasks._heads import Head, Heads
 from cvfinetune.tasks._score import Score
-from cvfinetune.tasks._targets import LabelRow, Target
+from cvfinetune.tasks._targets import LabelRow, Target, places
 from cvfinetune.tasks._task import Loss, Task, weights_beside
 
 _UNEQUAL = 4  # the largest class over the smallest
@@ -129,21 +129,22 @@ class Classification(Task):
 
     def read(self, rows: Sequence[LabelRow], known: Sequence[str] = ()) -> list[Target]:
         """Each row's cell, or among several columns the header of the one that holds a 1."""
-        targets = list[Target]()
-        for row in rows:
-            labels = row.marked() if len(row.cells) > 1 else list(filter(None, row.cells.values()))
+        found = [
+            row.marked() if len(row.cells) > 1 else list(filter(None, row.cells.values()))
+            for row in rows
+        ]
+        for row, labels in zip(rows, found, strict=True):
             if len(labels) > 1:
                 raise UserError(
                     f"{row.where}: the photo has several labels, {first_few(map(repr, labels))}. "
                     "Keep one, or choose a column with --label_column, or give --task multi_label."
                 )
-            if not labels:
-                raise UserError(
-                    f"{row.where}: no label. Fill it in, or remove the row. If a photo may have "
-                    "none, or several, give --task multi_label."
-                )
-            targets += labels
-        return targets
+        if empty := [row for row, labels in zip(rows, found, strict=True) if not labels]:
+            raise UserError(
+                f"{places(empty)}: no label. Fill it in, or remove the row. If a photo may have "
+                "none, or several, give --task multi_label."
+            )
+        return [label for (label,) in found]
 
     def strata(self, targets: Sequence[Target]) -> list[str]:
         return list(map(str, targets))

@@ -178,7 +178,7 @@ class MultiLabel(Task):
         names, targets = set(known), list[Target]()
         for row in rows:
             (header, cell), *others = row.cells.items()
-            if "present" in row.cells and len(others) == 1:  # as `predict` writes them
+            if list(row.cells) == ["label", "present"]:  # as `predict` writes them
                 labels = [cell] if row.marked(["present"]) else []
             elif others or (is_marked and not row.is_folder and not _is_generic(header)):
                 labels = row.marked()
@@ -236,7 +236,7 @@ class MultiLabel(Task):
         return probabilities >= np.array(self.thresholds or 0.5)
 
     def calibrated(self, logits: np.ndarray, encoded: np.ndarray) -> Self:
-        """Platt's scaling: of all labels together, and from there of each as far as it has photos."""
+        """Platt's scaling: of all labels together, and then of each as far as it has photos."""
         logits, has = logits.astype(np.float64), encoded > 0.5
         # Platt's targets: n photos without a mistake are no evidence for certainty.
         wanted = np.where(has, (has.sum(0) + 1) / (has.sum(0) + 2), 1 / ((~has).sum(0) + 2))

@@ -5,7 +5,7 @@ import logging
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
 from typing import Any, ClassVar, Self
 
@@ -16,7 +16,7 @@ import numpy as np
 from cvfinetune.errors import UserError
 from cvfinetune.tasks._heads import Heads, Regularisation
 from cvfinetune.tasks._results import Gallery, Plot, Results, Table, percent
-from cvfinetune.tasks._targets import LabelRow, Target
+from cvfinetune.tasks._targets import LabelRow, Target, names_in
 from cvfinetune.tasks._task import Loss, Task
 
 _logger = logging.getLogger(__name__)
@@ -182,9 +182,13 @@ class Regression(Task):
 
     def joined(self, first: Target, second: Target) -> Target | None:
         """A table may have a row for each target."""
-        ours, theirs = dict(first), dict(second)  # type: ignore[arg-type, var-annotated]
+        ours, theirs = dict(first), dict(second)  # type: ignore[arg-type]
         agree = all(theirs.get(name, value) == value for name, value in ours.items())
         return tuple((ours | theirs).items()) if agree else None
+
+    def names(self, targets: Iterable[Target]) -> list[str]:
+        """In the order of the columns."""
+        return list({name: None for target in targets for name in names_in(target)})
 
     def strata(self, targets: Sequence[Target]) -> list[str]:
         """Ranges of the first target, with about as many photos in each."""
@@ -208,9 +212,9 @@ class Regression(Task):
         return dataclasses.replace(self, scale=scale, shift=shift)
 
     def truth(self, target: Target, rows: Mapping[str, int]) -> np.ndarray:
-        if lacking := rows.keys() - {name for name, *_ in target}:
+        if lacking := rows.keys() - set(names_in(target)):
             raise UserError(
-                f"A photo has no number for {min(lacking)!r}. Choose the columns with --label_column."
+                f"A photo has no number for {min(lacking)!r}. Name the columns with --label_column."
             )
         return super().truth(target, rows)
 
@@ -284,8 +288,8 @@ def _refuse_thousands(column: list[tuple[str, str]]) -> None:
         if cells[mark] and not is_decimal[mark] and beside:
             where, cell = cells[mark][0]
             raise UserError(
-                f"{where}: {cell} may have decimals, or thousands. Write all numbers with a decimal "
-                "point, and without a mark for thousands."
+                f"{where}: {cell} may have decimals, or thousands. Write all numbers with a "
+                "decimal point, and without a mark for thousands."
             )
     if cells[","] and not is_decimal[","]:
         _logger.warning("%s: the comma in %s is taken for a decimal one.", *cells[","][0])

@@ -1,10 +1,10 @@
 """Targets as a table has them, and as a task has read them."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from cvfinetune.errors import UserError
+from cvfinetune.errors import UserError, first_few
 
 Values = tuple[tuple[str, float], ...]
 """A number for each name. A name that is left out has 0."""
@@ -29,10 +29,16 @@ class LabelRow(NamedTuple):
         """Of columns that hold 0 or 1, by default all, the headers of those with a 1."""
         marks = {name: as_mark(self.cells[name]) for name in columns or self.cells}
         for name in (name for name, mark in marks.items() if mark is None):
-            raise UserError(
-                f"{self.where}: {self.cells[name]!r:.40}, in the column {name!r}, is neither 0 nor 1."
-            )
+            cell = f"{self.cells[name]!r:.40}"
+            raise UserError(f"{self.where}: {cell} is neither 0 nor 1, in the column {name!r}.")
         return [name for name, mark in marks.items() if mark]
+
+
+def places(rows: Sequence[LabelRow]) -> str:
+    """For messages, such as "a.csv, lines 3, 5"."""
+    table, _, _ = rows[0].where.rpartition(", line ")
+    lines = [row.where.rpartition(" ")[2] for row in rows]
+    return f"{table}, lines {first_few(lines)}" if table and rows[1:] else rows[0].where
 
 
 def as_mark(cell: str) -> bool | None:
@@ -43,3 +49,10 @@ def as_mark(cell: str) -> bool | None:
 
 def names_in(target: Target) -> Iterable[str]:
     return (target,) if isinstance(target, str) else (name for name, _ in target)
+
+
+def as_words(target: Target) -> str:
+    """For people: a class's name, labels joined by ";", or names with their numbers."""
+    if isinstance(target, str):
+        return target
+    return ";".join(name if value == 1 else f"{name}={value:.12g}" for name, value in target)

@@ -13,7 +13,7 @@ from cvfinetune.kernels import constant
 from cvfinetune.tasks._heads import Heads
 from cvfinetune.tasks._results import Answer, Results
 from cvfinetune.tasks._score import Score
-from cvfinetune.tasks._targets import LabelRow, Target
+from cvfinetune.tasks._targets import LabelRow, Target, names_in
 
 _TASKS: dict[str, type["Task"]] = {}
 
@@ -124,6 +124,10 @@ class Task:
     def joined(self, first: Target, second: Target) -> Target | None:
         """The target of a photo that is listed twice, or None if the two contradict each other."""
         return first if first == second else None
+
+    def names(self, targets: Iterable[Target]) -> list[str]:
+        """Those of the head's rows. By code point, which is the order of torchvision's heads."""
+        return sorted({name for target in targets for name in names_in(target)})
 
     def strata(self, targets: Sequence[Target]) -> list[str]:
         """For each photo a name. A split holds out about the same share of each."""

@@ -63,7 +63,7 @@ class RateReport(chainer.training.Extension):
 
     def draw(self) -> None:
         """Writes the plot now. The end of training does so too."""
-        curves: Curves = {}
+        curves: dict[str, list[tuple[float, float]]] = {}
         for step, rates in self._points:
             for name, rate in rates.items():
                 if name != "lr" or len(rates) == 1:
