@@ -19,7 +19,8 @@ from cvfinetune.errors import UserError
 SPLIT_COLUMNS = ("path", "label", "split", "group")
 REPORT = marked(b'content="cvfinetune report"', b"#scores b { display: block; font-size: 26px; }")
 
-_PLOT, _PLOTS = marked(b"Software\0cvfinetune"), ("accuracy", "loss", "lr")
+_PLOT_MARK = b"Software\0cvfinetune"
+_PLOT, _PLOTS = marked(_PLOT_MARK), ("accuracy", "loss", "lr")
 _logger = logging.getLogger(__name__)
 _held_locks: set[BinaryIO] = set()
 
@@ -190,6 +191,11 @@ class RunFolder:
 
 class FolderBusy(UserError):
     """A running process holds the folder."""
+
+
+def is_plot(path: Path) -> bool:
+    """Whether it is no photo. Release 1.0 left Matplotlib's mark on its plots."""
+    return path.suffix == ".png" and is_of(marked(_PLOT_MARK, b"Software\0Matplotlib"), path)
 
 
 def _any(path: Path) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
-from cvfinetune._storage import RunFolder
+from cvfinetune._storage import RunFolder, is_plot
 from cvfinetune.data._split_names import is_plain
 from cvfinetune.errors import UserError, first_few
 
@@ -122,12 +122,13 @@ class Folder:
         """The names that are ours, if a command has written here."""
         run, sweep = RunFolder(self.path), self.path / "lr_find.csv"
         scores = list(run.kinds_of_scores())
-        if not (run.has_record() or os.path.isfile(sweep) or all(map(os.path.isfile, scores))):
+        marks = run.recipe, run.arguments, sweep
+        if not (any(map(os.path.isfile, marks)) or all(map(os.path.isfile, scores))):
             return set()
         folders = [run.meta, run.checkpoints, run.trials]
         files = [run.split, run.evaluation, run.exception, *scores, *run.results(), sweep]
         ours = {path.name for path in folders + files}
-        return {name for name in self._listed if name in ours or _is_plot(self.path / name)}
+        return {name for name in self._listed if name in ours or is_plot(self.path / name)}
 
     def _is_output(self) -> bool:
         """An output folder that is no class or split besides, or a folder of only such."""
@@ -139,11 +140,3 @@ class Folder:
             return holds_runs and not (self.folders or self.images)
         except UserError:
             return False  # it is reported if its photos are asked for
-
-
-def _is_plot(path: Path) -> bool:
-    if path.suffix != ".png" or not os.path.isfile(path):
-        return False
-    with contextlib.suppress(OSError), path.open("rb") as file:
-        return b"Software\0Matplotlib" in file.read(200)
-    return False

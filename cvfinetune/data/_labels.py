@@ -92,10 +92,11 @@ class Meaning(NamedTuple):
         labels = " and ".join(repr(as_words(target)) for target in targets)
         if rows[0].is_folder:
             return UserError(f"{rows[0].where} and {rows[1].where} are one photo. Keep one.")
+        lines = " and ".join(places(rows).rsplit(", ", 1))
         several = " If a photo may have several, give --task multi_label." * self.is_one_label
         return UserError(
-            f"{places(rows)}: {os.path.basename(str(photo))} is labelled both {labels}. Keep one "
-            f"of the rows.{several}"
+            f"{lines}: {os.path.basename(str(photo))} is labelled both {labels}. Keep one of the "
+            f"rows.{several}"
         )
 
 

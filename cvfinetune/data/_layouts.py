@@ -174,7 +174,8 @@ class Reader:
             if not tables and not broken:
                 raise (faults[0] if faults and isinstance(error, NoLabels) else error) from None
         else:
-            is_whole = len(listing.classes) > 1 or not listing.classes.isdisjoint(self._classes)
+            filled = {name for photo in listing.photos for name in names_in(photo.label)}
+            is_whole = len(filled) > 1 or not filled.isdisjoint(self._classes)
             if not (tables or broken) or (is_whole and not self._overrules(tables, listing)):
                 listing.notes += [f"A table is left out. {fault}" for fault in broken]
                 return listing

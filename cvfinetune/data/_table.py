@@ -327,8 +327,8 @@ class Table:
         first = next(listing, len(rows))
         above, below = rows[:first], rows[first:]
         headers = [row for row in above if _is_titled(row) and not self._names_photo(row)]
-        if self._id_columns:
-            headers = [r for r in above if r in headers or _is_id(r.at(self._id_columns[0]))]
+        of_ids = [row for row in above if any(_is_id(row.at(column)) for column in self._found)]
+        headers = [row for row in above if row in headers or row in of_ids]
         if not below and not (headers and _has_image(rows[-1])):
             raise NoPhotos(
                 f"{self.path} has no row with both an image file and a label, such as: "

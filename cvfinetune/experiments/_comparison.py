@@ -133,8 +133,8 @@ class Comparison:
         notes = [note for verdict, note in _NOTES.items() if verdict in verdicts]
         if len(self._groups) > 1:
             notes.append(
-                "Rows are ranked only within their group. The groups differ in the photos that were "
-                "scored, in the metric, or in whether the best epoch was kept."
+                "Rows are ranked only within their group. The groups differ in the photos that "
+                "were scored, in the metric, or in whether the best epoch was kept."
             )
         for metric in self.metrics:
             scored = [[row for row in group if row.score(metric)] for group in self._groups]

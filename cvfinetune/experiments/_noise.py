@@ -40,7 +40,7 @@ def p_value(ours: Scores, theirs: Scores, least_deviation: float = 0) -> float |
 
 
 def _beyond(t: float, freedom: float) -> float:
-    """Both tails of Student's t. Over a = atan(t / sqrt(freedom)), its density is a cosine's power."""
+    """Both tails of Student's t. Over atan(t / sqrt(freedom)), its density is a cosine's power."""
 
     def area_from(start: float) -> float:
         angles = np.linspace(start, math.pi / 2, 4001)

@@ -62,7 +62,7 @@ def _curves(rows: Sequence[Row], key: str) -> list[_Curve]:
 
 
 def _chart(curves: list[_Curve]) -> dict[str, Any]:
-    """Places are percentages of the plot. A curve that blows up leaves it, and flattens no other."""
+    """Places are percentages of the plot. A curve that blows up leaves it, and flattens none."""
     xs, ys = zip(*(point for curve in curves for point in curve.points), strict=True)
     peaks = [max(abs(y) for _, y in curve.points) for curve in curves]
     limit = _OUTLYING * statistics.median_low(peaks) or math.inf

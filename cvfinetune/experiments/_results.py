@@ -78,7 +78,7 @@ class Result:
         return {name: value for name, value in settings.items() if name not in _OF_REPEATS}
 
     def photos_by_path(self) -> dict[str, Any]:
-        """In place of `photos`, which older runs lack. It takes photos that have moved for others."""
+        """In place of `photos`, which older runs lack. Photos that have moved count as others."""
         data = [self._options.get(name) for name in ("data", "photos", "dataset", "test")]
         source = repr([name for name in data if name])
         listing = next(filter(Path.is_file, [self._folder.validation, self._folder.split]), None)

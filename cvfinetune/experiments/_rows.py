@@ -143,7 +143,7 @@ def _unify_photos(results: Sequence[tuple[Result, dict[str, Any]]]) -> None:
 
 
 def judge(rows: Sequence[Row], metric: str | None) -> list[list[Row]]:
-    """Give each row its verdict, by `metric` or else its own. Returns those that were comparable."""
+    """Give each row its verdict, by `metric` or else its own. Returns the comparable ones."""
     groups = collections.defaultdict(list)
     for row in rows:
         key = metric or (row._finished or row._results)[0].metric

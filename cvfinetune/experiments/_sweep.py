@@ -65,7 +65,7 @@ def sweep(
         The runs of this shard that are finished or have diverged.
 
     Examples:
-        >>> options = Options(data="splits", model_type="cvmodelz.ResNet18", epochs=1, output="grid")
+        >>> options = Options(data="splits", model_type="cvmodelz.ResNet18", epochs=1, output="all")
         >>> runs = sweep(options, {"learning_rate": [0.01, 0.001]})
         group...
         >>> [run.path.name for run in runs]

@@ -141,10 +141,17 @@ def _choose(groups: Groups, order: list[int], fraction: float) -> set[int]:
             taken.update(members)
             held.add(group)
 
-    for group in order:
+    def helps(group: int, sign: int) -> bool:
         members = groups.members[group].items()
-        if sum(miss(c, taken[c] + n) - miss(c, taken[c]) for c, n in members) < 0:
+        return sum(miss(c, taken[c] + sign * n) - miss(c, taken[c]) for c, n in members) < 0
+
+    for group in order:
+        if helps(group, +1):
             take(group)
+    for group in order:  # one of several classes may have been too much for one of them
+        if group in held and helps(group, -1):
+            taken.subtract(groups.members[group])
+            held.remove(group)
     # A class whose groups are all too large gives up its smallest, if that leaves it half.
     by_class = defaultdict(list)
     for group in sorted(order, key=lambda group: groups.members[group].total()):

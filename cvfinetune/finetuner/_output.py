@@ -50,6 +50,8 @@ def check_output(options: Options, written: Written, inputs: Inputs, in_place: b
         kinds = {p: k for p, k in kinds.items() if p != folder.log and p.parent != folder.meta}
     elif not options.only_eval:
         kinds = dict.fromkeys(folder.files(), lambda _: True) | kinds
+    if folder.split in kinds and folder.results():  # --overwrite is for the run, which lacks it
+        Outputs({folder.split: lambda path: path in folder.files()}, remedy="-o").check()
     (outputs := Outputs(kinds, options.overwrite, "-o")).check(inputs())
     return outputs
 

@@ -148,7 +148,7 @@ def test_export_writes_a_file_or_names_the_extra(run, monkeypatch):
     main(["export", "run", "model.onnx"])
     assert b'["blue", "green", "red"]' in Path("model.onnx").read_bytes()
     monkeypatch.setitem(sys.modules, "onnx", None)
-    monkeypatch.delitem(sys.modules, "cvfinetune.inference._export")
+    monkeypatch.delitem(sys.modules, "cvfinetune.inference._onnx")
     with pytest.raises(UserError, match=r"\[onnx\]"):
         main(["export", "run", "other.onnx"])
 
@@ -157,7 +157,7 @@ def test_check_passes_sound_data(data_yml, capsys):
     main(["check", str(data_yml), "COLOURS"])
     main(["check", str(data_yml.parent / "train"), str(data_yml.parent / "val")])
     printed = capsys.readouterr().out
-    assert printed.count("18 photos in 3 classes") == printed.count("blue (4)") == 2
+    assert printed.count("18 photos in 3 classes") == printed.count("blue (4), green") == 2
     assert "Duplicates" not in printed
 
 

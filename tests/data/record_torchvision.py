@@ -49,7 +49,7 @@ def torchvisions(name):
     }[name]
     with (
         mock.patch.object(torch, "randint", randint),
-        mock.patch.object(torch, "rand", lambda _: 0.75 - 0.5 * np.random.randint(2)),
+        mock.patch.object(torch, "rand", side_effect=lambda _: 0.75 - 0.5 * np.random.randint(2)),
         mock.patch.object(torch.Tensor, "uniform_", uniform),
     ):
         return list(drawn(name, transform))

@@ -228,7 +228,8 @@ def test_photos_that_are_in_two_places_or_in_none_need_the_flag():
     for table in ("d/t.csv", "d/far/t.csv"):
         with pytest.raises(UserError, match="--images FOLDER"):
             read_photos(table)
-        assert files_of(table, images="d/small") == ["d/small/x1.jpg", "d/small/x2.jpg"]
+        found = map(os.path.relpath, files_of(table, images="d/small"))
+        assert list(found) == ["d/small/x1.jpg", "d/small/x2.jpg"]
     Path("data.yml").write_text("DATASETS: {D: {folder: d, annotations: t.csv, images: big}}")
     entry = DataConfig.read("data.yml").dataset("D")
     assert read_annotations(entry).uuids == ["big/x1.jpg", "big/x2.jpg"]

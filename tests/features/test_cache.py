@@ -134,7 +134,8 @@ def test_a_photo_that_is_replaced_meanwhile_leaves_no_false_entry(model, paths, 
         Features(model, "pool").stack(paths[:1])
     assert paths[0].read_bytes() == second
     paths[0].write_bytes(first)
-    assert Features(model, "pool").stack(paths[:2]).tobytes() == expected.tobytes()
+    # Under a hook, Chainer's own functions compute, and round in their own way.
+    np.testing.assert_allclose(Features(model, "pool").stack(paths[:2]), expected, atol=1e-5)
 
 
 def test_the_value_range_is_honoured_and_part_of_the_key(model, paths, tmp_path):

@@ -148,12 +148,18 @@ def test_a_run_of_fit_reads_as_one_of_train():
         cvfinetune.Run("photos")
 
 
-def test_a_folder_means_the_same_weights_to_load_and_to_predict(jobs):
+def test_load_and_predict_say_which_of_a_folders_weights_they_take(jobs, caplog):
     run = jobs.train("--val_fraction 0.3 -e 3 -lr 0.3 --monitor val/main/loss -o run")
-    for name in ("clf_final.npz", "checkpoints/latest_ckpt.npz"):
+    last = cvfinetune.load("run/checkpoints/latest_ckpt.npz").model.fc.W.array
+    for name, differ in ("clf_final.npz", True), ("checkpoints/latest_ckpt.npz", False):
+        caplog.clear()
         assert cvfinetune.Run("run").weights == Path("run", name)
         loaded, predicting = jobs.build("--load run").model, cvfinetune.load("run").model
-        assert np.array_equal(loaded.fc.W.array, predicting.fc.W.array)
+        assert np.array_equal(loaded.fc.W.array, last)
+        assert np.array_equal(predicting.fc.W.array, last) != differ
+        assert "Starting from run/checkpoints/latest_ckpt.npz" in caplog.text
+        assert f"Using run/{name}" in caplog.text
+        assert ("predict takes run/clf_final.npz" in caplog.text) == differ
         (run.path / "clf_final.npz").unlink(missing_ok=True)
 
 

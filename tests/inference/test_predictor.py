@@ -131,7 +131,7 @@ def test_weights_that_cannot_be_used_say_why(tmp_path):
     model.model_type = "mine.Net"
     Classifier(model).save(tmp_path / "own.npz")
     for name, message in {
-        "bare.npz": "--model_type",
+        "bare.npz": "Give `model_type`",
         "own.npz": "mine.Net, which is not registered",
         "gone.npz": "does not exist",
         ".": "holds no weights",

@@ -139,5 +139,5 @@ def test_weights_that_timm_cached_serve_without_a_network(hub, caplog):
     model.hub_id = "me/net"
     assert download_weights(model).model_arrays.keys() == timm_weights().keys()
     assert "usual preprocessing" in caplog.text
-    with pytest.raises(UserError, match="cannot be reached.*hf download me/net --revision v1"):
+    with pytest.raises(UserError, match=r"cannot be reached.*hf download me/net --revision v1"):
         cvfinetune.load("me/net@v1")

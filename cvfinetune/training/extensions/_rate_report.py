@@ -20,7 +20,7 @@ from cvfinetune.optimizer_hooks import (
 )
 from cvfinetune.training._clock import steps_in, steps_per_epoch, total_steps
 from cvfinetune.training.extensions._freeze import Freeze
-from cvfinetune.training.extensions._plots import Curves, draw
+from cvfinetune.training.extensions._plots import draw
 from cvfinetune.training.extensions._scheduler import rate_schedule
 
 _MAX_POINTS = 1000
