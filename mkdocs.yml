@@ -53,13 +53,16 @@ nav:
       - fit.md
       - training.md
       - data.md
+      - tasks.md
       - inference.md
+      - outputs.md
       - models.md
       - transformers.md
       - groups.md
       - schedules.md
       - checkpoints.md
       - cache.md
+      - experiments.md
       - trackers.md
   - Speed:
       - performance.md

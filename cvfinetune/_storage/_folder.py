@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import BinaryIO, Self
 
 from cvfinetune._storage._atomic import PARTIAL_SUFFIX
-from cvfinetune._storage._outputs import Kind, is_of, marked, unedited
+from cvfinetune._storage._outputs import LEDGER, Kind, is_of, marked, unedited
 from cvfinetune._text import read_text, read_yaml
 from cvfinetune.errors import UserError
 
@@ -98,6 +98,7 @@ class RunFolder:
         if self.recipe.exists():
             kinds |= self.kinds_of_scores()
         trials = [path for trial in self.trials.glob("*") for path in RunFolder(trial).files()]
+        trials += [path for name in (".lock", LEDGER) for path in self.trials.glob(f"*/**/{name}")]
         ours = [path for path, kind in kinds.items() if is_of(kind, path)]
         return list(dict.fromkeys([*trials, *ours, *self.results()]))
 

@@ -45,7 +45,7 @@ def fit(photos: _Path, output: _Path | None = None, **options: Any) -> Predictor
 
     Examples:
         >>> model = fit("photos", "fitted", only_head=True)
-        photos: 18 photos in 3 classes...
+        /...photos: 18 photos in 3 classes...
         >>> model.class_names
         ['blue', 'green', 'red']
     """

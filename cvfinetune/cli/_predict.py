@@ -16,12 +16,20 @@ _logger = logging.getLogger(__name__)
 _HEADERS = "path,rank,", "path,label,probability,present", "path,target,value"
 
 
+class _Usual(int):
+    """A default that can be told from a given value."""
+
+
 def main(argv: list[str]) -> None:
     parser = Parser("predict", __doc__)
     parser.add_model()
     parser.add_argument("photos", nargs="+", help="files, and folders to search at any depth")
     parser.add_argument(
-        "--top", type=int, metavar="K", help="for each photo (default: one class, or all labels)"
+        "--top",
+        type=int,
+        default=_Usual(1),
+        metavar="K",
+        help="for each photo (default: one class, or all labels)",
     )
     parser.add_argument("--csv", metavar="FILE", help="also write the table to this file")
     parser.add_argument(
@@ -47,7 +55,10 @@ def main(argv: list[str]) -> None:
         kinds = {(table := table.expanduser()): unedited(*_HEADERS)}
         Outputs(kinds, args.overwrite, "--csv").check([*model.files(), *paths])
     predictions = model.stream(
-        paths, args.top, skip_bad=True, min_confidence=args.min_confidence or 0
+        paths,
+        None if isinstance(args.top, _Usual) else args.top,
+        skip_bad=True,
+        min_confidence=args.min_confidence or 0,
     )
     if (first := next(predictions, None)) is None:
         raise UserError(f"There are no readable images in {first_few(args.photos)}.")

@@ -26,7 +26,8 @@ def free_outputs(options: Options, written: Written = RunFolder.kinds_of_trainin
                 yield DefaultOutput(name)
     folder = RunFolder(options.output)
     if not options.only_eval:
-        Outputs(written(folder), options.overwrite, "-o").check()
+        if not any(path.suffix == ".npz" for path in folder.results()):  # or the next says more
+            Outputs(written(folder), options.overwrite, "-o").check()
         if folder.results() and not options.overwrite:
             resume = "Use --resume to go on with it, " * (options.resume is None) or "Use "
             raise UserError(

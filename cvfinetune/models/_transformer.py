@@ -169,8 +169,8 @@ class Transformer(Model):
         norm = Stage("norm", lambda x: kernels.layer_norm(x, self.norm), ("norm",), "tokens")
         return [
             *(Stage(name, self[name], (name,), "tokens") for name in ("embed", *self.block_names)),
-            *[norm] * hasattr(self, "norm"),
-            Stage("pool", self._pool, ("pool",) * hasattr(self, "pool"), "vector"),
+            *[norm] * ("norm" in self._children),
+            Stage("pool", self._pool, ("pool",) * ("pool" in self._children), "vector"),
             Stage("fc", lambda x: kernels.linear(x, self.fc), ("fc",), "vector"),
         ]
 

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from cvfinetune._console import show
 from cvfinetune._ranks import launched_rank
-from cvfinetune._storage import Outputs
 from cvfinetune.errors import UserError
 from cvfinetune.options import reword_record
 
@@ -42,6 +41,8 @@ def configure_messages(
         logging.getLogger(name).setLevel(logging.WARNING)
     _installed.append(_Console())
     if logfile:
+        from cvfinetune._storage import Outputs  # late, so that --help needs no Chainer
+
         path = Path(logfile).expanduser()
         Outputs({path: _is_a_log}, remedy="--logfile", appends=True).check(inputs)
         _installed.append(_file_handler(path))

@@ -145,11 +145,11 @@ def test_two_classes_of_three_photos(album, flat):
     [
         ({"red": 5}, {}, "only one class, 'red'"),
         ({"red": 1, "green": 1}, {}, "No photo can be held out"),
-        ({}, {"group": "site"}, "--group names a column of a CSV"),
+        ({}, {"group": "site"}, "`group` names a column of a CSV"),
         ({}, {"test": "absent"}, "absent does not exist"),
-        ({}, {"minutes": -1}, "--minutes: expected a number"),
+        ({}, {"minutes": -1}, "`minutes`: expected a number"),
         ({}, {"minutes": 1e-5}, "The budget is too small"),
-        ({}, {"framing": "zoom"}, "--framing: there is no 'zoom'"),
+        ({}, {"framing": "zoom"}, "`framing`: there is no 'zoom'"),
         ({}, {"resume": True}, "no run of fit to resume"),
     ],
 )
@@ -161,7 +161,7 @@ def test_bad_requests_leave_the_folder_free(album, counts, kwargs, message):
 
 def test_bad_photos_are_refused_or_skipped(album):
     Path(album.colours(), "red/0.png").write_text("no picture")
-    with pytest.raises(UserError, match=r"red/0\.png.*--skip_bad_images"):
+    with pytest.raises(UserError, match=r"red/0\.png.*skip_bad_images=True"):
         album.fit()
     album.fit(skip_bad_images=True, only_head=True)
     assert len(album.rows()) == 35

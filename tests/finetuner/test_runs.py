@@ -50,7 +50,8 @@ def test_a_run_learns_and_writes_its_results(jobs):
     assert run.files == [
         ".lock", "accuracy.png", "checkpoints/epoch_10_ckpt.npz", "checkpoints/latest_ckpt.npz",
         "checkpoints/previous_ckpt.npz", "clf_best.npz", "clf_epoch010.npz", "clf_final.npz",
-        "evaluation.yml", "log", "loss.png", "lr.png", "meta/args.yml", "meta/versions.yml",
+        "evaluation.yml", "log", "loss.png", "lr.png", "meta/args.yml", "meta/photos.yml",
+        "meta/trained.txt", "meta/versions.yml",
     ]  # fmt: skip
     assert [(row["epoch"], row["iteration"]) for row in run.log] == [
         (n, 5 * n) for n in range(1, 11)
@@ -346,7 +347,7 @@ def test_a_used_folder_is_kept(jobs):
     (run.path / "notes.txt").write_text("mine")
     jobs.train("-o run --overwrite -e 1 --no_snapshot")
     assert [name for name in run.files if name.endswith(("npz", "txt"))] == [
-        "clf_best.npz", "clf_final.npz", "notes.txt",
+        "clf_best.npz", "clf_final.npz", "meta/trained.txt", "notes.txt",
     ]  # fmt: skip
 
 

@@ -11,8 +11,8 @@ import pytest
 from PIL import Image
 
 from cvfinetune.inference import Evaluation
-from cvfinetune.inference._evaluation import Outcome
 from cvfinetune.report import write_report
+from cvfinetune.tasks import Outcome
 
 MARKUP = [
     "<script>document.title='run'</script>",

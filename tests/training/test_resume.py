@@ -119,7 +119,9 @@ def test_auto_starts_afresh_then_changes_nothing_then_goes_on(jobs, caplog):
 def test_auto_deletes_nothing_when_it_starts_afresh(jobs):
     Path("run").mkdir()
     shutil.copy(jobs.train().path / "clf_final.npz", "run/clf_epoch020.npz")
-    assert "clf_epoch020.npz" in jobs.train("-o run --resume auto").files
+    with pytest.raises(UserError, match="already holds a run"):
+        jobs.train("-o run --resume auto")
+    assert jobs.at("run").files == ["clf_epoch020.npz"]
 
 
 def test_auto_never_replaces_weights_that_have_no_checkpoint(jobs):

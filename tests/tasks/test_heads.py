@@ -1,0 +1,72 @@
+"""The solved heads, against scikit-learn's."""
+
+import numpy as np
+import pytest
+import tiny
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+from sklearn.linear_model import LogisticRegression, Ridge
+
+from cvfinetune.tasks import Classification, MultiLabel, Regression, Regularisation, _classification
+
+
+def heads_for(task, features, targets, balanced=False):
+    model = tiny.Net(3)
+    model.task = task
+    return task.heads(model, features.copy(), targets, balanced)
+
+
+def whitened(features):
+    values, vectors = np.linalg.eigh(np.cov(features, rowvar=False, bias=True))
+    return (features - features.mean(0)) @ vectors / values**0.5
+
+
+@pytest.fixture
+def data():
+    rng = np.random.default_rng(0)
+    labels = np.repeat([0, 1, 2], [120, 60, 20])
+    features = rng.normal(size=(200, 8)) @ rng.normal(size=(8, 8)) + rng.normal(size=(3, 8))[labels]
+    return (features + 5).astype(np.float32), labels
+
+
+@pytest.mark.parametrize("balanced", [False, True])
+@pytest.mark.parametrize("penalty", [3, 30])
+def test_the_logistic_head(data, balanced, penalty):
+    features, labels = data
+    head = heads_for(Classification(), features, labels, balanced).solved(
+        Regularisation(0, penalty)
+    )
+
+    means = np.stack([features[labels == n].mean(0) for n in range(3)])
+    values, vectors = np.linalg.eigh(np.cov(features - means[labels], rowvar=False, bias=True))
+    whitened = (features - features.mean(0)) @ vectors / values**0.5
+    weights = "balanced" if balanced else None
+    theirs = LogisticRegression(C=1 / penalty, class_weight=weights, tol=1e-8).fit(whitened, labels)
+    expected = theirs.predict_proba(whitened)
+    np.testing.assert_allclose(Classification().outputs(head(features)), expected, atol=1e-2)
+
+
+def test_the_discriminant_head_up_to_its_temperature(data, monkeypatch):
+    features, labels = data
+    monkeypatch.setattr(_classification, "_DISCRIMINANT_SHRINKAGE", 0)
+    ours = heads_for(Classification(), features, labels).to_train(0.1)(features)
+    theirs = LinearDiscriminantAnalysis(solver="lsqr").fit(features.astype(float), labels)
+    expected = theirs.decision_function(features)
+    expected -= expected.mean(1, keepdims=True)
+    np.testing.assert_allclose(ours / ours.std(), expected / expected.std(), atol=1e-3)
+
+
+def test_the_head_for_several_labels(data):
+    features, _ = data
+    has = features[:, :3] + np.random.default_rng(1).normal(0, 2, (200, 3)) > 6
+    head = heads_for(MultiLabel(), features, has.astype("f")).solved(Regularisation(0, 10))
+    for ours, column in zip(MultiLabel().outputs(head(features)).T, has.T, strict=True):
+        theirs = LogisticRegression(C=0.1, tol=1e-8).fit(x := whitened(features), column)
+        np.testing.assert_allclose(ours, theirs.predict_proba(x)[:, 1], atol=1e-2)
+
+
+def test_the_head_for_numbers(data):
+    features, _ = data
+    values = (features[:, :3] + np.random.default_rng(1).normal(0, 1, (200, 3))).astype("f")
+    head = heads_for(Regression(), features, values).solved(Regularisation(0, 60))
+    theirs = Ridge(alpha=30).fit(x := whitened(features), values)  # its loss is not halved either
+    np.testing.assert_allclose(head(features), theirs.predict(x), atol=3e-2)
