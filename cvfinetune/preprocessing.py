@@ -34,13 +34,13 @@ _UPRIGHT = {
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """Call it with an image to get float32 of shape (3, size, size).
+    """Call it with an image to get float32 of shape (3, height, width).
 
     Attributes:
-        size: The side of the result.
+        size: The side of a square result, or else its (height, width).
         framing: "crop" scales the short side to floor(size / crop_fraction) and keeps the centre,
             as timm does. "pad" scales the long side to `size`, and centres the image on the
-            colour of `mean`. "squash" scales the whole image to the square. Only "crop" has a use
+            colour of `mean`. "squash" scales the whole image to the result. Only "crop" has a use
             for `crop_fraction`.
         white: The value of a white pixel before `mean` and `std` apply.
         mean: Per channel, in `channel_order`.
@@ -55,7 +55,7 @@ class Preprocessing:
         (3, 32, 32)
     """
 
-    size: int = 224
+    size: Any = 224
     framing: str = "crop"
     crop_fraction: float = 0.95
     interpolation: str = "bicubic"
@@ -71,8 +71,9 @@ class Preprocessing:
         for name, choices in _CHOICES.items():
             if (value := getattr(self, name)) not in choices:
                 raise UserError(f"Unknown {name} {value!r}. {nearest(value, choices)}")
-        size_fits = isinstance(self.size, Integral) and 1 <= self.size <= _LARGEST_SIDE
-        self._require("size", size_fits, f"from 1 to {_LARGEST_SIDE}")
+        sides = self.size if isinstance(self.size, tuple | list) else [self.size] * 2
+        fit = (isinstance(side, Integral) and 1 <= int(side) <= _LARGEST_SIDE for side in sides)
+        self._require("size", len(sides) == 2 and all(fit), f"from 1 to {_LARGEST_SIDE}")
         fraction_fits = _is_number(self.crop_fraction, above=0) and 0.1 <= self.crop_fraction <= 1
         self._require("crop_fraction", fraction_fits, "from 0.1 to 1")
         self._require("white", _is_number(self.white, above=0), "above 0")
@@ -82,8 +83,10 @@ class Preprocessing:
             self._require("value_range", _is_range(self.value_range), "two numbers, lowest first")
             object.__setattr__(self, "value_range", tuple(map(float, self.value_range)))
         # Plain Python values, so that it compares, hashes and goes into JSON.
-        for name, plain in [("size", int), ("crop_fraction", float), ("white", float)]:
-            object.__setattr__(self, name, plain(getattr(self, name)))
+        height, width = map(int, sides)
+        object.__setattr__(self, "size", height if height == width else (height, width))
+        for name in ("crop_fraction", "white"):
+            object.__setattr__(self, name, float(getattr(self, name)))
         for name in ("mean", "std"):
             object.__setattr__(self, name, tuple(map(float, getattr(self, name))))
 
@@ -103,6 +106,16 @@ class Preprocessing:
         return self.normalize(self.frame(as_rgb(image, self.value_range), size))
 
     @property
+    def shape(self) -> tuple[int, int]:
+        """The height and width of the result."""
+        return self.size if isinstance(self.size, tuple) else (self.size, self.size)
+
+    @property
+    def size_name(self) -> Any:
+        """The size as `--input_size` has it: a number, or text such as "160x320"."""
+        return "{}x{}".format(*self.size) if isinstance(self.size, tuple) else self.size
+
+    @property
     def resample(self) -> Image.Resampling:
         """Pillow's name for `interpolation`."""
         return Image.Resampling[self.interpolation.upper()]
@@ -112,7 +125,8 @@ class Preprocessing:
         """For `read_image`: the short side that suffices, or None to decode in full."""
         if not self.reduced_decode:
             return None
-        return int(self.size / self.crop_fraction) if self.framing == "crop" else self.size
+        side = max(self.shape)
+        return int(side / self.crop_fraction) if self.framing == "crop" else side
 
     def as_bgr(self) -> "Preprocessing":
         """The same, with blue first. Each colour keeps its mean and deviation."""

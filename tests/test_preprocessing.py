@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import cvfinetune
 from cvfinetune.errors import UserError
 from cvfinetune.preprocessing import Preprocessing
 
@@ -109,3 +110,24 @@ def test_padding_keeps_the_whole_image_on_the_mean_colour(size):
     assert list(rows) == (list(range(4, 12)) if size == (40, 20) else [7])
     assert (x[:, rows] > 2).all()
     assert np.abs(np.delete(x, rows, axis=1)).max() < 0.01
+
+
+@pytest.mark.parametrize("augmentation", ["random_crop", "random_resized_crop", "random_zoom"])
+def test_an_oblong_input_trains_resumes_and_predicts(jobs, data_yml, augmentation):
+    flags = f"--input_size 16x40 --cutmix --augmentations {augmentation} random_rotation"
+    whole = jobs.train(flags)
+    assert whole.tuner.train_data[0][0].shape == whole.tuner.val_data[0][0].shape == (3, 16, 40)
+    assert whole.meta()["model"]["preprocessing"]["size"] == [16, 40]
+    assert whole.meta()["format"] == 2
+    assert cvfinetune.load(whole.path).model.prepare(np.zeros((9, 9, 3))).shape == (3, 16, 40)
+
+    jobs.train(flags, "-e 1 -o halves")
+    with pytest.raises(UserError, match="input_size: saved 16x40, given 40x16"):
+        jobs.train(flags, "-o halves --resume --input_size 40x16")
+    assert jobs.train(flags, "-o halves --resume").same_weights(whole)
+
+
+def test_equal_sides_are_stored_as_one_number(jobs):
+    run = jobs.train("--input_size 24x24 -e 1")
+    assert run.meta()["model"]["preprocessing"]["size"] == run.yaml("args.yml")["input_size"] == 24
+    assert run.meta()["format"] == 1

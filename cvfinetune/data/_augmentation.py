@@ -12,7 +12,8 @@ from cvfinetune.preprocessing import Preprocessing
 
 _CROP_FRACTION = 0.875
 _LUMA = np.array([0.299, 0.587, 0.114])
-_CROPS = ("random_crop", "random_resized_crop", "center_crop")
+_CROPS = ("random_crop", "random_resized_crop", "center_crop", "random_zoom")
+_LEAST_ZOOMED = 0.8
 # torchvision's defaults: shares of the area, and ratios of the sides.
 _CUT_AREAS, _CUT_RATIOS = (0.08, 1.0), (3 / 4, 4 / 3)
 _ERASED_AREAS, _ERASED_RATIOS = (0.02, 0.33), (0.3, 3.3)
@@ -27,9 +28,11 @@ class Augmentation:
     It draws from `np.random`.
 
     Args:
-        names: `random_crop` and `center_crop` scale the short side to size / 0.875 and cut out a
-            square; with neither, the preprocessing frames the image. `random_flip` mirrors left
-            and right, `random_rotation` makes 0 to 3 quarter turns, and `color_jitter` scales
+        names: `random_crop` and `center_crop` scale the short side to size / 0.875 and cut out
+            the input's shape; otherwise the preprocessing frames the image, of which `random_zoom`
+            first keeps 80% to 100% of each side. `random_flip` mirrors left and right,
+            `random_rotation` makes quarter turns, or half turns unless the input is square, and
+            `color_jitter` scales
             brightness, contrast and saturation. `random_resized_crop`, `vertical_flip`,
             `trivial_augment` (Wide), `rand_augment` and `random_erasing` are torchvision's, with
             its defaults. The crop scales as the preprocessing does, and erasing paints its mean.
@@ -80,7 +83,9 @@ class Augmentation:
         if "vertical_flip" in self.names and np.random.randint(2):
             image = image.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
         if "random_rotation" in self.names:
-            image = image.rotate(90 * np.random.randint(4))
+            image = image.rotate(
+                (90 if image.width == image.height else 180) * np.random.randint(4)
+            )
         if "trivial_augment" in self.names:
             image = trivial_augment(image)
         if "rand_augment" in self.names:
@@ -96,19 +101,24 @@ class Augmentation:
         if self._crops and prepare.reduced_decode:
             narrowest = math.sqrt(_CUT_AREAS[0] * _CUT_RATIOS[0])
             share = narrowest if "random_resized_crop" in self.names else _CROP_FRACTION
-            return math.ceil(prepare.size / share)
+            return math.ceil(max(prepare.shape) / share)
         return prepare.min_side
 
     def _crop(self, image: Image.Image, prepare: Preprocessing) -> Image.Image:
+        height, width = prepare.shape
         if "random_resized_crop" in self.names:
-            return image.crop(_cut(image)).resize((prepare.size, prepare.size), prepare.resample)
+            return image.crop(_cut(image)).resize((width, height), prepare.resample)
+        if "random_zoom" in self.names:
+            sides = (round(side * np.random.uniform(_LEAST_ZOOMED, 1)) for side in image.size)
+            return prepare.frame(image.crop(_placed(image, *sides)))
         if prepare.framing == "pad":
-            image = prepare.frame(image, math.ceil(prepare.size / _CROP_FRACTION))
-        side = min(image.size) * _CROP_FRACTION
+            image = prepare.frame(image, [math.ceil(n / _CROP_FRACTION) for n in prepare.shape])
+        kept_width = min(image.width, image.height * (width / height)) * _CROP_FRACTION
+        kept_height = kept_width * (height / width)
         across, down = np.random.random(2) if "random_crop" in self.names else (0.5, 0.5)
-        left, top = across * (image.width - side), down * (image.height - side)
-        box = (left, top, left + side, top + side)
-        return image.resize((prepare.size, prepare.size), prepare.resample, box)
+        left, top = across * (image.width - kept_width), down * (image.height - kept_height)
+        box = (left, top, left + kept_width, top + kept_height)
+        return image.resize((width, height), prepare.resample, box)
 
     def _jitter(self, image: Image.Image) -> Image.Image:
         """All three changes are affine in RGB, so one pass with their product does them."""

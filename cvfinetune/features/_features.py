@@ -175,8 +175,7 @@ class Features:
 
 def entry_bytes(model: Model, stage: str) -> int:
     """What one view of this stage takes in the cache."""
-    size = model.preprocessing.size
-    blank = np.zeros((1, 3, size, size), np.float32)
+    blank = np.zeros((1, 3, *model.preprocessing.shape), np.float32)
     return _compact(infer(model, blank, stage))[0].nbytes + 256
 
 

@@ -328,7 +328,7 @@ class Finetuner:
         _feeding.send_bytes(self.evaluator, self.val_iter, self.device)
         name = options.dataset or options.data
         _logger.info(
-            "%s at %d px%s: %d %s, %d training and %d validation images, seed %d",
+            "%s at %s px%s: %d %s, %d training and %d validation images, seed %d",
             *(self.options.model_type, self.options.input_size, f" on {name}" if name else ""),
             *(self.annotations.n_classes, self.task.noun),
             *(len(self.train_data), len(self.val_data), self.options.seed),
@@ -436,7 +436,7 @@ class Finetuner:
 
     def _settle_sizes(self) -> None:
         part_size = side(self.options.part_input_size, self.model, self.model.input_sizes[0])
-        self._settle(input_size=self.model.preprocessing.size, part_input_size=part_size)
+        self._settle(input_size=self.model.preprocessing.size_name, part_input_size=part_size)
 
     def _make_datasets(self) -> None:
         own = self.dataset_cls if self._has_own_dataset else None
@@ -459,7 +459,8 @@ class Finetuner:
         options = self.options
         kwargs: dict[str, Any]
         if self._has_own_dataset:
-            kwargs = {"size": options.input_size, "part_size": options.part_input_size}
+            part_size = side(options.part_input_size, self.model, options.part_input_size)
+            kwargs = {"size": self.model.preprocessing.size, "part_size": part_size}
             kwargs |= {"prepare": self.prepare, "center_crop_on_val": options.center_crop_on_val}
             kwargs |= self.annotations.entry.part_arguments()
         else:

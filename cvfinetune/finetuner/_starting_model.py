@@ -74,10 +74,12 @@ def set_input(
             model.use_plain_head()
 
 
-def side(size: Any, model: Model, inferred: int) -> int:
+def side(size: Any, model: Model, inferred: Any) -> Any:
     if size == "infer" or isinstance(size, InferredSize):
         return inferred
-    return model.input_sizes[1] if size == "infer_big" else size
+    if size == "infer_big":
+        return model.input_sizes[1]
+    return tuple(map(int, size.split("x"))) if isinstance(size, str) else size
 
 
 def find_weights(

@@ -5,6 +5,7 @@ import contextvars
 import dataclasses
 import itertools
 import logging
+import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -66,7 +67,7 @@ class Predictor:
         self._has_head = True
 
     def __repr__(self) -> str:
-        size, n_classes = self.model.preprocessing.size, len(self.class_names)
+        size, n_classes = self.model.preprocessing.size_name, len(self.class_names)
         noun = self.model.task.noun
         return f"<Predictor: {self.model.model_type} at {size} px, {n_classes} {noun}>"
 
@@ -229,7 +230,7 @@ class Predictor:
         advice: str = "",
     ) -> Iterator[tuple[Any, np.ndarray]]:
         """Each readable image with its output."""
-        size = min(max(_BATCH_PIXELS // self.model.preprocessing.size**2, 1), _MOST_IMAGES)
+        size = min(max(_BATCH_PIXELS // math.prod(self.model.preprocessing.shape), 1), _MOST_IMAGES)
         images = iter(images)
         # In a context of its own, the promise does not reach the code that runs between yields.
         context, promise = contextvars.copy_context(), contextlib.ExitStack()
@@ -270,7 +271,7 @@ def results_of(model: Model, scored: Iterable[tuple[Photo, np.ndarray]]) -> Resu
         task.outcome(str(photo.path), task.truth(photo.label, rows), logits, names)
         for photo, logits in scored
     ]
-    title = f"{model.model_type} at {model.preprocessing.size} px"
+    title = f"{model.model_type} at {model.preprocessing.size_name} px"
     return task.results(title, "", "", list(rows), outcomes, task=task)
 
 

@@ -183,7 +183,7 @@ class Model(chainer.Chain):
             block.drop_path = float(chance)
 
     def prepare(self, image: Any, size: Any = None) -> np.ndarray:
-        """An image as these weights expect it: float32 of shape (3, size, size)."""
+        """An image as these weights expect it: float32 of shape (3, height, width)."""
         return self.preprocessing(image, size)
 
     @property

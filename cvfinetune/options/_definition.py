@@ -27,8 +27,9 @@ _FACTOR = v.Pair("KEYWORD or KEYWORD=FACTOR", v.AMOUNT, optional=True)
 _EPOCH = v.Pair("KEYWORD=EPOCH", v.COUNT)
 _PART = v.Pair("KEYWORD=PATH", v.path)
 _AUGMENTATIONS = (
-    *("random_crop", "random_resized_crop", "center_crop", "random_flip", "vertical_flip"),
-    *("random_rotation", "color_jitter", "trivial_augment", "rand_augment", "random_erasing"),
+    *("random_crop", "random_resized_crop", "center_crop", "random_zoom", "random_flip"),
+    *("vertical_flip", "random_rotation", "color_jitter", "trivial_augment", "rand_augment"),
+    "random_erasing",
 )
 _LEVELS = v.OneOf(("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"))
 
@@ -76,7 +77,7 @@ class Options(Checked):
 
     model_type: str = _model(None, v.text, "such as cvmodelz.ResNet50", short="-mt", required=True)
     input_size: int | str = _model(
-        "infer", v.size, "image side: a number, infer (the weights' own) or infer_big (448)")
+        "infer", v.size, "a square's side, HxW, infer (the weights' own) or infer_big (448)")
     part_input_size: int | str = _model("infer", v.size, "the same for part crops")
     pooling: str = _model(
         "g_avg",

@@ -8,7 +8,7 @@ from cvfinetune.options._checked import Checked, flags_of
 from cvfinetune.options._definition import FLAGS, Options
 from cvfinetune.options._flag import GIVEN_DEFAULTS, Effect
 from cvfinetune.options._own import own_flags
-from cvfinetune.options._values import InferredSize, size
+from cvfinetune.options._values import INFERRED, InferredSize, size
 
 _PATHS = ("data", "load", "weights", "validate_on", "images")
 
@@ -28,7 +28,7 @@ def compare(options: Checked, saved: dict[str, Any]) -> Comparison:
         then = flag.default if saved.get(name) is None else saved[name]  # the option may be newer
         is_open = flag.effect in (Effect.START, Effect.SOURCE) and not options.given(name)
         is_size = flag.read is size and flag.effect is Effect.RESULT
-        if is_open or (is_size and isinstance(now, str | InferredSize)):
+        if is_open or (is_size and (now in INFERRED or isinstance(now, InferredSize))):
             taken[name] = then
         elif flag.effect in (Effect.RESULT, Effect.START) and not _agree(name, _plain(now), then):
             differing[name] = then

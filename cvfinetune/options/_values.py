@@ -12,6 +12,7 @@ from cvfinetune._text import parse_yaml
 from cvfinetune.errors import nearest
 
 Reader = Callable[[Any], Any]
+INFERRED = ("infer", "infer_big")
 
 
 class Implied:
@@ -118,12 +119,14 @@ def switch(value: Any) -> bool:
 
 
 def size(value: Any) -> int | str:
-    if isinstance(value, InferredSize) or value in ("infer", "infer_big"):
+    if isinstance(value, InferredSize) or value in INFERRED:
         return value
     try:
-        return Number(int, 8, 8192)(value)
+        parts = value if isinstance(value, tuple | list) else str(value).lower().split("x", 1)
+        sides = list(map(Number(int, 8, 8192), parts if len(parts) == 2 else [value]))
     except ValueError as error:
-        raise ValueError(f"{error}; or infer, or infer_big") from None
+        raise ValueError(f"{error}; or HxW, or infer, or infer_big") from None
+    return sides[0] if sides[0] == sides[-1] else "{}x{}".format(*sides)
 
 
 def jobs(value: Any) -> int:

@@ -9,7 +9,15 @@ from cvargparse import Arg, ArgFactory, BaseParser
 
 from cvfinetune._text import read_yaml
 from cvfinetune.errors import UserError, nearest
-from cvfinetune.options import FLAGS, GIVEN_DEFAULTS, OWN_FLAGS, InferredSize, Options, own_flags
+from cvfinetune.options import (
+    FLAGS,
+    GIVEN_DEFAULTS,
+    INFERRED,
+    OWN_FLAGS,
+    InferredSize,
+    Options,
+    own_flags,
+)
 from cvfinetune.parser import _yielding
 from cvfinetune.parser._messages import configure_messages
 
@@ -74,7 +82,7 @@ class TrainParser(BaseParser):
             inputs = getattr(parsed, "config", None), options.data, options.load, options.weights
             configure_messages(options.debug, options.loglevel, options.logfile, inputs)
         for name in ("input_size", "part_input_size"):
-            if isinstance(size := getattr(options, name), str):
+            if (size := getattr(options, name)) in INFERRED:
                 setattr(parsed, name, _inferred_size(options.model_type, size))
         return parsed
 
