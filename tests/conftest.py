@@ -14,8 +14,10 @@ TESTS = Path(__file__).parent
 sys.path.insert(0, str(TESTS / "support"))
 
 import tiny  # noqa: E402 (registers the models tiny.Net and tiny.Plain)
+from album import Album  # noqa: E402
 
 from cvfinetune.finetuner import Finetuner  # noqa: E402
+from cvfinetune.models import Classifier, ModelFactory  # noqa: E402
 from cvfinetune.parser import FineTuneParser  # noqa: E402
 
 
@@ -132,6 +134,13 @@ def jobs(data_yml, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     return Jobs(data_yml, tmp_path)
+
+
+@pytest.fixture
+def album(jobs, tmp_path):
+    np.random.seed(0)
+    Classifier(ModelFactory.new("tiny.Net")).save(tmp_path / "backbone.npz")
+    return Album(tmp_path / "backbone.npz")
 
 
 @pytest.fixture(autouse=True)

@@ -129,5 +129,6 @@ def test_an_oblong_input_trains_resumes_and_predicts(jobs, data_yml, augmentatio
 
 def test_equal_sides_are_stored_as_one_number(jobs):
     run = jobs.train("--input_size 24x24 -e 1")
-    assert run.meta()["model"]["preprocessing"]["size"] == run.yaml("args.yml")["input_size"] == 24
+    assert run.meta()["model"]["preprocessing"]["size"] == 24
+    assert run.yaml("meta/args.yml")["input_size"] == 24
     assert run.meta()["format"] == 1

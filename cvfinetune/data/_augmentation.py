@@ -83,9 +83,8 @@ class Augmentation:
         if "vertical_flip" in self.names and np.random.randint(2):
             image = image.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
         if "random_rotation" in self.names:
-            image = image.rotate(
-                (90 if image.width == image.height else 180) * np.random.randint(4)
-            )
+            turn = 90 if image.width == image.height else 180
+            image = image.rotate(turn * np.random.randint(4))
         if "trivial_augment" in self.names:
             image = trivial_augment(image)
         if "rand_augment" in self.names:

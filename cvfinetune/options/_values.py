@@ -27,12 +27,14 @@ class DefaultJobs(Implied, int):
     """The worker count of a user who gave none. On a GPU it may give way to another."""
 
 
-for _dumper in (yaml.SafeDumper, yaml.Dumper):  # scripts write their parser's result to a file
-    _dumper.add_representer(DefaultJobs, lambda dumper, jobs: dumper.represent_int(int(jobs)))
-
-
 class DefaultOutput(Implied, str):
     """An output folder that the user did not name, and that may give way to another."""
+
+
+for _dumper in (yaml.SafeDumper, yaml.Dumper):  # scripts write their parser's result to a file
+    _dumper.add_representer(DefaultJobs, lambda dumper, n: dumper.represent_int(int(n)))
+    _dumper.add_representer(InferredSize, lambda dumper, n: dumper.represent_int(int(n)))
+    _dumper.add_representer(DefaultOutput, lambda dumper, path: dumper.represent_str(str(path)))
 
 
 @dataclass(frozen=True)

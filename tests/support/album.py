@@ -2,11 +2,9 @@ import csv
 from pathlib import Path
 
 import numpy as np
-import pytest
 from PIL import Image
 
 import cvfinetune
-from cvfinetune.models import Classifier, ModelFactory
 
 
 class Album:
@@ -43,10 +41,3 @@ class Album:
     def rows(self, path="run/split.csv"):
         with open(path, encoding="utf-8", newline="") as file:
             return list(csv.DictReader(file))
-
-
-@pytest.fixture
-def album(jobs, tmp_path):
-    np.random.seed(0)
-    Classifier(ModelFactory.new("tiny.Net")).save(tmp_path / "backbone.npz")
-    return Album(tmp_path / "backbone.npz")
