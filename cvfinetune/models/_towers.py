@@ -46,7 +46,7 @@ class Tower(Transformer):
     library_names: ClassVar[tuple[str, str]]  # its model_type, and its classifier
 
     def use_plain_head(self) -> None:
-        if hasattr(self, self.pooling_link):
+        if self.pooling_link in self._children:  # cvmodelz gives every model a method `pool`
             delattr(self, self.pooling_link)
         self.pooling = "g_avg"
 

@@ -1,6 +1,7 @@
 import csv
 import math
 import re
+import shutil
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -107,7 +108,9 @@ def test_the_metric_and_its_direction_are_the_runs_own(stored, key, mode, best):
 
 
 def test_a_released_run_stands_beside_a_new_one(jobs):
-    comparison = compare(RELEASED, jobs.train("-e 1").path)
+    old = shutil.copytree(RELEASED, Path("old"))
+    (old / "evaluation.yml").write_text("val/main/accuracy: 0.3333\nval/main/loss: 1.0248\n")
+    comparison = compare(old, jobs.train("-e 1").path)
     assert [len(row.runs) for row in comparison.rows] == [1, 1]
     assert not {"output", "monitor_mode", "drop_path", "lora"} & set(comparison.options)
 

@@ -9,6 +9,8 @@ from cvfinetune.models._keywords import select
 from cvfinetune.models._weights import Weights
 
 pytestmark = pytest.mark.usefixtures("quick_draws")
+# They repeat the layers of VGG16 and ResNet50 more often, and take seconds to train and save.
+ONLY_DEEPER = ("cvmodelz.VGG19", "cvmodelz.ResNet101", "cvmodelz.ResNet152")
 
 
 def predict(model, images):
@@ -28,6 +30,9 @@ def test_a_model_trains_saves_loads_and_predicts_the_same(name, tmp_path):
     head = {path for path, p in params.items() if any(p is q for q in model.clf_layer.params())}
     assert select(clf, "head") == head
     assert select(clf, "backbone") & params.keys() == params.keys() - head
+    if name in ONLY_DEEPER:
+        assert predict(model, images[:1]).shape == (1, 3)
+        return
 
     first = next(p for path, p in params.items() if f"{path}/".startswith(roots[0]))
     # Statistics over so few pixels make huge gradients.

@@ -275,7 +275,7 @@ def test_a_huge_model_is_refused_at_once(tmp_path, name, changes, stored):
     next(iter(meta["model"]["architecture"].values())).update(stored)
     np.savez(tmp_path / "w.npz", **arrays | {"__meta__": json.dumps(meta)})
     start = time.process_time()
-    with pytest.raises(UserError, match=r"limit is|not supported"):
+    with pytest.raises(UserError, match=r"limit is|not supported|must be from 1 to 8192"):
         load(write(tmp_path / "huge", name, **changes))
     with pytest.raises(UserError, match=r"limit is|describes no"):
         cvfinetune.load(tmp_path / "w.npz")

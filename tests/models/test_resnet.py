@@ -172,4 +172,4 @@ def test_a_download_that_ctrl_c_cuts_short_is_never_used(jobs, tmp_path):
         server.shutdown()
 
     result = jobs.call(command, env=env | {"HF_HUB_OFFLINE": "1"})
-    assert "it is not cached" in result.stderr
+    assert "model.safetensors of timm/resnet18.a1_in1k is not cached" in result.stderr

@@ -272,7 +272,8 @@ def test_the_table_of_groups_shows_peak_rates(jobs, capsys):
     header, *lines = capsys.readouterr().out.splitlines()[:5]
     peaks = {line.split("  ")[0]: float(line.split()[-2]) for line in lines}
     assert "peak rate" in header
-    assert 0 < peaks.pop("default (after epoch 3)") < 0.05  # it misses the cycle's top
+    # It joins two thirds of the way down the cycle's quarter wave.
+    assert peaks.pop("default (after epoch 3)") == pytest.approx(0.1 * np.cos(np.pi / 3), rel=1e-3)
     assert peaks == pytest.approx({"default": 0.1, "conv2": 0.05, "frozen": 0}, rel=1e-3)
 
 
