@@ -5,6 +5,7 @@ Only NumPy is imported up front, since ours and the peer live in different envir
 
 import contextlib
 import json
+import os
 import re
 import resource
 import statistics
@@ -101,13 +102,15 @@ def main():
     work = name, mode == "train", images, random.integers(CLASSES, size=int(batch), dtype=np.int32)
     backends = {"ours": "auto", "stock": "chainer"}
     setup = pytorch(*work) if contestant == "pytorch" else on_chainer(*work, backends[contestant])
+    # One thread's CPU time is not lengthened by other work on the machine.
+    clock = time.process_time if os.environ["OMP_NUM_THREADS"] == "1" else time.perf_counter
     with setup as (run, description):
         for _ in sys.stdin:
             times = []
             while sum(times) < TURN_SECONDS:
-                start = time.perf_counter()
+                start = clock()
                 run()
-                times.append(time.perf_counter() - start)
+                times.append(clock() - start)
             print(json.dumps([statistics.median(times), peak_bytes(), description]), flush=True)
 
 

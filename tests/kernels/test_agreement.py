@@ -171,6 +171,17 @@ def test_wide_3x3_convolution(n, channels, size, mode, residual, relu):
 
 
 @seeded(30)
+@given(st.sampled_from([2, 17, 24]), pairs(1, 15), pairs(3, 7), pairs(1, 3), st.booleans())
+@example(24, (14, 14), (7, 7), (1, 1), True)
+@example(17, (11, 12), (5, 5), (2, 2), False)
+def test_depthwise_convolution(channels, size, ksize, stride, padded):
+    pad = tuple(k // 2 * padded for k in ksize)
+    assume(all(k <= n + 2 * p for n, k, p in zip(size, ksize, pad, strict=True)))
+    geometry = {"ksize": ksize, "stride": stride, "pad": pad, "groups": channels}
+    check_unit((2, channels, *size), channels, geometry, None, True, False, False)
+
+
+@seeded(30)
 @given(convolutions(), norm_modes, st.booleans(), orders)
 def test_accelerated_links(case, mode, bias, order):
     check_unit(*case, mode, bias, order=order, accelerated=True)

@@ -27,6 +27,7 @@ from cvfinetune.kernels.onednn._buffers import empty
 from cvfinetune.kernels.onednn._library import Layout, primitive
 
 _POINTWISE = Window((1, 1), (1, 1), (0, 0))
+_WIDEST_CORRELATION = 256  # the kernel's code grows with the width
 
 
 def filters(w: np.ndarray, dtype: np.dtype, kept: dict[Any, Any] | None) -> np.ndarray:
@@ -82,6 +83,8 @@ def convolve_weight_gradient(gy: np.ndarray, x: np.ndarray, window: Window) -> n
         matmul(staggered(pixels(gy)).T, staggered(pixels(x)), gw.reshape(gw.shape[:2]))
     elif window.groups == 1 and x.shape[1] >= 16:
         _weight_gradient_from_patches(gy, x, window, gw)
+    elif _suits_correlation(gy.shape, x.shape, window):
+        _weight_gradient_by_correlation(gy, x, window, gw)
     else:
         _weight_gradient_directly(gy, x, window, gw)
     return gw
@@ -121,16 +124,44 @@ def _overlap(
     return slice(start, stop), slice(start * stride + offset, stop * stride + offset, stride)
 
 
+def _suits_correlation(y_shape: tuple[int, ...], x_shape: tuple[int, ...], window: Window) -> bool:
+    """oneDNN's own gradient of a depthwise filter is fast only up to a width of 3."""
+    if not _direct.is_depthwise(x_shape, y_shape, window) or window.dilate != (1, 1):
+        return False
+    swapped = _swapped(y_shape, window)
+    return (
+        window.size[1] > 3
+        and y_shape[3] <= _WIDEST_CORRELATION
+        and all(pad < extent for pad, extent in zip(window.pad, swapped.extent(), strict=True))
+    )
+
+
+def _swapped(y_shape: tuple[int, ...], window: Window) -> Window:
+    """The window under which gy, as a filter over x, gives the gradient of w."""
+    return Window((y_shape[2], y_shape[3]), (1, 1), window.pad, window.stride, window.groups)
+
+
+def _weight_gradient_by_correlation(
+    gy: np.ndarray, x: np.ndarray, window: Window, gw: np.ndarray
+) -> None:
+    """Each image is convolved with its own gy. A stride may leave a few outputs too many."""
+    swapped = _swapped(gy.shape, window)
+    each = empty_image((*x.shape[:2], *swapped.output_size(x.shape)))
+    forward = _direct.forward(x[:1].shape, each[:1].shape, swapped)
+    for image, gradient, result in zip(x, gy, each, strict=True):
+        as_filter = arrange(gradient[:, None, None], forward.chosen("weights"))
+        forward(src=image, weights=as_filter, dst=result)
+    gw[:, 0] = each.sum(axis=0)[:, : window.size[0], : window.size[1]]
+
+
 def _weight_gradient_directly(
     gy: np.ndarray, x: np.ndarray, window: Window, gw: np.ndarray
 ) -> None:
     backward = _direct.backward_weights(x.shape, gy.shape, window)
     layout = backward.chosen("diff_weights")
     result = empty((layout.size,))
-    backward(
-        src=arrange(x, backward.chosen("src")),
-        diff_dst=arrange(gy, backward.chosen("diff_dst")),
-        diff_weights=result,
-    )
     target = gw.reshape(_direct.filter_shape(x.shape, gy.shape, window))
+    if not _direct.is_depthwise(x.shape, gy.shape, window):
+        x, gy = arrange(x, backward.chosen("src")), arrange(gy, backward.chosen("diff_dst"))
+    backward(src=x, diff_dst=gy, diff_weights=result)
     primitive("reorder", layout, Layout.of(target))(src=result, dst=target)

@@ -16,6 +16,10 @@ def filter_shape(x_shape: Shape, y_shape: Shape, window: Window) -> Shape:
     return (groups, *shape) if groups > 1 else shape
 
 
+def is_depthwise(x_shape: Shape, y_shape: Shape, window: Window) -> bool:
+    return x_shape[1] == y_shape[1] == window.groups > 1
+
+
 def _geometry(window: Window) -> tuple[Any, ...]:
     gaps = (window.dilate[0] - 1, window.dilate[1] - 1)
     return window.stride, gaps, window.pad, window.pad
@@ -36,7 +40,8 @@ def backward_data(x_shape: Shape, y_shape: Shape, window: Window) -> Primitive:
 
 
 def backward_weights(x_shape: Shape, y_shape: Shape, window: Window) -> Primitive:
-    """The images' layouts are left to oneDNN here: its channels-last kernels are slow."""
-    layouts = Layout(x_shape), Layout(filter_shape(x_shape, y_shape, window)), None, Layout(y_shape)
+    """oneDNN chooses the images' layouts: only its depthwise channels-last kernels are fast."""
+    image = image_layout if is_depthwise(x_shape, y_shape, window) else Layout
+    layouts = image(x_shape), Layout(filter_shape(x_shape, y_shape, window)), None, image(y_shape)
     hint = forward(x_shape, y_shape, window)
     return primitive("convolution_backward_weights", DIRECT, *layouts, *_geometry(window), hint)
