@@ -13,7 +13,7 @@ from cvfinetune.errors import UserError
 
 __all__ = ["Run"]
 
-RECIPE_FORMAT = 1
+RECIPE_FORMAT = 2
 _COSTS = {"loss", "error", "err", "mae", "mse", "rmse", "mape", "nll", "ece", "brier", "distance"}
 _logger = logging.getLogger(__name__)
 

@@ -78,7 +78,7 @@ class Archive:
         if preprocessing.get("value_range", ()) is None:
             del preprocessing["value_range"]
             meta["model"] = model | {"preprocessing": preprocessing}
-        is_new = "task" in model or "value_range" in preprocessing
+        is_new = "task" in model or "with_maximum" in model or "value_range" in preprocessing
         is_new |= isinstance(preprocessing.get("size"), tuple | list)
         has_adapters = any(key.endswith("/lora_A") for key in self.arrays)
         return meta | {"format": 2 if is_new or has_adapters else 1}

@@ -33,6 +33,7 @@ class RunFolder:
         self.split = self.path / "split.csv"
         self.recipe = self.path / "fit.yml"
         self.trials = self.path / "fit_trials"
+        self.messages = self.path / "messages.txt"  # only a trial has it
         self.report = self.path / "report.html"
         self.scores = self.path / "scores.json"
         self.predictions = self.path / "predictions.csv"
@@ -43,6 +44,7 @@ class RunFolder:
         self.held_out = self.meta / "held_out.json"
         self.photos = self.meta / "photos.yml"
         self.trained = self.meta / "trained.txt"
+        self.out_of_fold = self.meta / "out_of_fold.npz"
         self.final = self.path / "clf_final.npz"
         self.best = self.path / "clf_best.npz"
         self.exception = self.path / "clf_exception.npz"
@@ -93,12 +95,13 @@ class RunFolder:
         kinds = self.kinds_of_training()
         if self.has_record():
             kinds |= {self.split: marked(",".join(SPLIT_COLUMNS).encode())}
-            kinds |= dict.fromkeys([self.held_out, *self.events()], _any)
+            kinds |= dict.fromkeys([self.held_out, self.out_of_fold, *self.events()], _any)
             kinds |= dict.fromkeys(self.path.glob("*.png"), _PLOT) | self._kinds_of_plots(_PLOTS)
         if self.recipe.exists():
             kinds |= self.kinds_of_scores()
         trials = [path for trial in self.trials.glob("*") for path in RunFolder(trial).files()]
-        trials += [path for name in (".lock", LEDGER) for path in self.trials.glob(f"*/**/{name}")]
+        beside = ".lock", LEDGER, self.messages.name
+        trials += [path for name in beside for path in self.trials.glob(f"*/**/{name}")]
         ours = [path for path, kind in kinds.items() if is_of(kind, path)]
         return list(dict.fromkeys([*trials, *ours, *self.results()]))
 

@@ -1,4 +1,4 @@
-"""From --minutes to a plan, by timing a few photos and updates on this machine."""
+"""The work that a `fit` may do: by default, or from --minutes and the pace of this machine."""
 
 import copy
 import dataclasses
@@ -14,27 +14,38 @@ import numpy as np
 from cvfinetune import kernels
 from cvfinetune._seeding import globals_restored
 from cvfinetune.auto._collection import Collection
-from cvfinetune.auto._plan import Plan, Trial, ladder
+from cvfinetune.auto._looks import reader
+from cvfinetune.auto._plan import Allowance, Ladder, Trial
+from cvfinetune.auto._shape import Shapes
 from cvfinetune.errors import UserError
-from cvfinetune.features import Features, View, thinned, tiny_copies
+from cvfinetune.features import Features, View, tiny_copies
 from cvfinetune.kernels import arithmetic
 from cvfinetune.models import Model
 
-_MOST, _LEAST = 1.5, 0.375  # input sizes, over the weights' own
+# Passes for each photo. On a CPU, that is at most twice the time of the script in benchmarks/.
+_ON_A_GPU, _IN_BFLOAT16, _IN_FLOAT32, _IF_FROZEN_DO = 200, 14.5, 8, 3
+_SMALL_SET = 1100  # a set of fewer photos may take as long, if depth pays
+_LEAST = 0.375  # of the side of the weights' own input
 _STEPS_DOWN = ((0.75, 1.0), (0.5, 0.4), (0.0, 0.0))  # down to this size, this share of the epochs
-_MORE_EPOCHS = 4  # the most by which spare time multiplies them
-# Shares of the budget. Without epochs to fill it, a plan moves in sizes that are about 30% apart.
+# Shares of the budget. Without a trial to fill it, a plan moves in sizes that are about 30% apart.
 _AIM, _AIM_WITHOUT_TRIALS, _REFUSED = 0.97, 1.05, 1.1
 # Factors by which a moment of other work on the machine lengthens a timing.
 _LEAST_STALL, _WORST_STALL = 1.5, 5
 _MORE_TIMINGS = 3
 _REACH = 1.3  # a timing is trusted for sizes up to this multiple of its own
-# In units of the time to copy the model and hash it, which follows the machine and the model.
-_TRIAL_UNITS, _EPOCH_UNITS, _FINISH_UNITS = 12, 2, 16
+_FINISH_CHORES = 32  # for the heads, the report and the files
+
+
+def usual_allowance(n_photos: int, on_gpu: bool, precision: str) -> Allowance:
+    if on_gpu:
+        passes = _ON_A_GPU * max(n_photos, _SMALL_SET)
+        return Allowance(passes, passes)
+    each = _IN_FLOAT32 if precision == "fp32" else _IN_BFLOAT16
+    return Allowance(each * max(n_photos, _SMALL_SET), _IF_FROZEN_DO * n_photos)
 
 
 class _Pace(NamedTuple):
-    """The seconds for a photo's features, for those in float32, and for an update."""
+    """The seconds for a photo's features, for those in float32, and to train all stages on it."""
 
     size: int
     photo: float
@@ -53,146 +64,125 @@ class _Pace(NamedTuple):
 
 
 class Budget:
-    """Spends the time first on a trial, then on pixels, then on epochs and deeper trials."""
+    """Shrinks the input if the time is short. What time is left becomes the search's allowance.
+
+    A size here is the side of a square with the input's area.
+    """
 
     def __init__(
         self,
         model: Model,
+        shapes: Shapes,
         photos: Collection,
-        n_train: float,
-        only_head: bool,
+        ladder: Ladder | None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._model, self._photos, self._clock = model, photos, clock
-        self._n_train, self._only_head = n_train, only_head
-        self._unit = self._seconds(self._features)
+        self._model, self._shapes, self._photos, self._ladder = model, shapes, photos, ladder
+        self._clock, self._first = clock, model.preprocessing
+        # The time to copy the model and hash it, which follows the machine and the model.
+        self._chore = self._seconds(lambda: reader(model, None, False))
         sample = photos.paths[:: max(len(photos.photos) // 4, 1)]
-        self._sketch = 0.0  # the seconds of the split's own look at a photo
-        if not photos.given_val:
-            self._sketch = self._seconds(lambda: list(tiny_copies(sample))) / len(sample)
-        self._trials: list[Trial] = []
+        self._sketch = self._seconds(lambda: list(tiny_copies(sample))) / len(sample)
+        self._quick: Trial | None = None
         self._uncached: dict[int, tuple[int, int]] = {}
 
-    def plan(self, minutes: float, started: float, keep_size: bool) -> tuple[Plan, float]:
-        """The plan, and the seconds from `started` to its end if it is carried out in full."""
-        own = self._model.preprocessing.size
+    def allowance(self, minutes: float, started: float, keep_size: bool) -> Allowance:
+        """Also gives the model its input size. The minutes run from `started`."""
+        own = self._shapes.own
         sizes = [own] if keep_size else self._sizes(own)
-        # A size, and the share of its epochs that the first trial gets.
+        # A size, and the share of its epochs that the quick trial gets.
         choices = [
             (size, share) for least, share in _STEPS_DOWN for size in sizes if size >= least * own
         ]
 
-        def first(share: float) -> list[Trial]:
-            trials = self._trials[: bool(share)]
-            return [dataclasses.replace(t, epochs=round(share * t.epochs)) for t in trials]
+        def left(pace: _Pace, aim: float) -> Allowance:
+            seconds = started + 60 * minutes * aim - self._clock() - self._needed(pace)
+            passes, scoring = seconds / pace.photo, self._scoring(pace) / pace.photo
+            step, chore = pace.update / pace.photo, self._chore / pace.photo
+            return Allowance(passes, passes, step, chore, scoring)
 
-        def spare(pace: _Pace, share: float) -> float:
-            trials = first(share)
-            end = started + 60 * minutes * (_AIM if trials else _AIM_WITHOUT_TRIALS)
-            return end - self._clock() - self._needed(pace, trials)
+        def fits(pace: _Pace, share: float) -> bool:
+            if not (share and self._ladder and self._quick):
+                return left(pace, _AIM_WITHOUT_TRIALS).passes >= 0
+            trial = dataclasses.replace(self._quick, epochs=round(share * self._quick.epochs))
+            allowance = left(pace, _AIM)
+            return self._ladder.cost(trial, allowance) <= allowance.passes
 
-        def best_choice(pace: _Pace) -> tuple[int, float]:
-            return next((c for c in choices if spare(pace.at(c[0]), c[1]) >= 0), choices[-1])
+        def best_size(pace: _Pace) -> int:
+            return next((size for size, share in choices if fits(pace.at(size), share)), sizes[-1])
 
-        def least_share(pace: _Pace) -> float:
-            seconds = self._clock() - started + self._needed(pace.at(sizes[-1]), [])
-            return seconds / (60 * minutes)
+        def needed_share(pace: _Pace) -> float:
+            return (self._clock() - started + self._needed(pace)) / (60 * minutes)
 
         self._look_at(own)
         pace = self._measure(sizes[-1])  # the quickest to time, and the one that may refuse
-        size, share = best_choice(pace)
-        for _ in range(_MORE_TIMINGS if least_share(pace) < _WORST_STALL else 0):
+        size = best_size(pace)
+        for _ in range(_MORE_TIMINGS if needed_share(pace) < _WORST_STALL else 0):
             pace = self._measure(size).unless_stalled(pace.at(size))
-            size, share = best_choice(pace)
-            if size < _REACH * pace.size and least_share(pace) <= _REFUSED:
+            size = best_size(pace)
+            if size < _REACH * pace.size and needed_share(pace.at(sizes[-1])) <= _REFUSED:
                 break
         self._look_at(size)
-        pace = pace.at(size)
-        trials = self._filling(pace, first(share), max(spare(pace, share), 0))
-        needed = self._clock() - started + self._needed(pace, trials)
-        if needed > 60 * minutes * _REFUSED:
+        if (share := needed_share(pace := pace.at(size))) > _REFUSED:
             raise UserError(
                 f"The budget is too small: --minutes is {minutes:g}, and these photos need about "
-                f"{needed / 60 * 1.1:.2g} on this machine, even for a head alone at {size} px."
+                f"{share * minutes * 1.1:.2g} on this machine, even for a head alone at "
+                f"{self._model.preprocessing.size_name} px."
             )
-        return Plan(size, arithmetic().precision, trials), needed
+        return left(pace, _AIM)
 
-    def _filling(self, pace: _Pace, first: list[Trial], spare: float) -> list[Trial]:
-        if not first:
-            return []
-        epoch, epochs = self._epoch_seconds(pace, first[0]), first[0].epochs
-        more = min(int(spare / epoch), _MORE_EPOCHS * self._trials[0].epochs - epochs)
-        kept, spare = [dataclasses.replace(first[0], epochs=epochs + more)], spare - more * epoch
-        for trial in self._trials[1:]:
-            if (spare := spare - self._trial_seconds(pace, trial)) >= 0:
-                kept.append(trial)
-        return kept
+    def _needed(self, pace: _Pace) -> float:
+        """For a head alone."""
+        n_photos = len(self._photos.photos)
+        unread, _ = self._uncached.get(pace.size, (n_photos, 0))
+        heads = _FINISH_CHORES * self._chore * (1 + n_photos / 4000)
+        return unread * (pace.photo + self._sketch) + self._scoring(pace) + heads
 
-    def _needed(self, pace: _Pace, trials: list[Trial]) -> float:
+    def _scoring(self, pace: _Pace) -> float:
         n_photos, n_test = len(self._photos.photos), len(self._photos.test)
-        searched, tested = self._uncached.get(pace.size, (n_photos, n_test))
-        scored = n_test if trials else tested  # what a trial has trained has nothing in the cache
-        scored += round(n_photos - self._n_train) * (arithmetic().precision != "fp32")
-        training = sum(self._trial_seconds(pace, trial) for trial in trials)
-        heads = _FINISH_UNITS * self._unit * (1 + n_photos / 4000)
-        return searched * (pace.photo + self._sketch) + scored * pace.scored + training + heads
-
-    def _trial_seconds(self, pace: _Pace, trial: Trial) -> float:
-        has_lower = trial.cached and trial.frozen == self._trials[0].frozen
-        features = len(self._photos.photos) * pace.photo * (self._share(trial) if has_lower else 1)
-        epochs = trial.epochs * self._epoch_seconds(pace, trial)
-        return _TRIAL_UNITS * self._unit + features + epochs
-
-    def _epoch_seconds(self, pace: _Pace, trial: Trial) -> float:
-        share, n_photos = self._share(trial), len(self._photos.photos)
-        updates = trial.updates(self._n_train) / trial.epochs * share / self._share(self._trials[0])
-        passes = (n_photos - self._n_train) * share + (not trial.cached) * n_photos * (1 - share)
-        return updates * pace.update + passes * pace.photo + _EPOCH_UNITS * self._unit
-
-    def _share(self, trial: Trial) -> float:
-        """Of a forward pass, roughly: stages are built to cost about the same."""
-        names = [stage.name for stage in self._model.stages()[:-1] if stage.links]
-        return 1 - names.index(trial.first_trained) / len(names)
+        if not self._ladder:  # what a trial has trained has nothing in the cache
+            return self._uncached.get(pace.size, (0, n_test))[1] * pace.scored
+        n_val = round(n_photos - self._ladder.n_train) * (arithmetic().precision != "fp32")
+        return (n_test + n_val) * pace.scored
 
     def _look_at(self, size: int) -> None:
-        """Find the trials for this size, and how many of its photos the cache lacks."""
-        model, photos = self._model, self._photos
-        if size == model.preprocessing.size and size in self._uncached:
-            return
-        model.preprocessing = dataclasses.replace(model.preprocessing, size=size)
-        self._trials = [] if self._only_head else ladder(model, self._n_train, len(photos.photos))
-        also = [trial.frozen for trial in self._trials[:1] if trial.cached]
-        searched = self._features(also).missing(map(View, photos.paths))
-        with kernels.using_precision("fp32", model.xp):
-            tested = photos.test and self._features().missing(View(p.path) for p in photos.test)
-        self._uncached[size] = len(searched), len(tested)
+        """Give the model this size, and count the photos that the cache lacks at it."""
+        model, photos, shapes = self._model, self._photos, self._shapes
+        shape = self._first.size if size == shapes.own else shapes.at(size)
+        model.preprocessing = dataclasses.replace(self._first, size=shape)
+        self._quick = self._ladder and self._ladder.quick()
+        if size not in self._uncached:
+            unread = reader(model, self._ladder, False).missing(map(View, photos.paths))
+            with kernels.using_precision("fp32", model.xp):
+                tested = reader(model, None, False).missing(View(p.path) for p in photos.test)
+            self._uncached[size] = len(unread), len(tested)
 
     def _measure(self, size: int) -> _Pace:
         self._look_at(size)
-        first = self._trials[:1]
-        features, paths = self._features([trial.frozen for trial in first]), self._photos.paths
+        model, trial, paths = self._model, self._quick, self._photos.paths
+        features = Features(model, model.feature_stage, also=[trial.frozen] if trial else [])
         spread = np.linspace(0, len(paths) - 1, features.batch_size).astype(int)
         views, outputs = [View(paths[n]) for n in spread], dict[str, np.ndarray]()
         with kernels.fixed_weights():
             scored = batch = self._seconds(lambda: outputs.update(features.compute(views)))
             if arithmetic().precision != "fp32":
-                with kernels.using_precision("fp32", self._model.xp):
+                with kernels.using_precision("fp32", model.xp):
                     scored = self._seconds(lambda: features.compute(views))
-        update = sum(self._update_seconds(trial, outputs[trial.frozen][0]) for trial in first)
-        return _Pace(size, batch / len(views), scored / len(views), update)
+        update = 0.0
+        if self._ladder and trial:
+            update = self._update_seconds(trial, outputs[trial.frozen]) / self._ladder.share(trial)
+        return _Pace(size, *(seconds / len(views) for seconds in (batch, scored, update)))
 
-    def _update_seconds(self, trial: Trial, example: np.ndarray) -> float:
+    def _update_seconds(self, trial: Trial, x: np.ndarray) -> float:
         model = copy.deepcopy(self._model)
         above = model.stages()[model.stage_index(trial.first_trained) :]
         trained = tuple(f"/{link}/" for stage in above for link in stage.links)
         optimizer = chainer.optimizers.AdamW(alpha=0).setup(model)
         for path, param in model.namedparams():
             param.update_rule.enabled = path.startswith(trained)
-        labels = model.device.send(self._photos.targets[[0] * trial.batch_size])
+        labels = model.device.send(self._photos.targets[[0] * len(x)])
 
         def update() -> None:
-            kept = thinned(example, trial.token_share, model.num_prefix_tokens)
-            x = np.stack([kept] * trial.batch_size)
             logits = model(model.device.send(x), start=trial.first_trained)
             optimizer.update(lambda: model.task.loss()(logits, labels))
             float(model.clf_layer.b.array[0])  # waits for a GPU
@@ -200,14 +190,10 @@ class Budget:
         with globals_restored():
             return self._seconds(update)
 
-    def _features(self, also: list[str] | None = None) -> Features:
-        return Features(self._model, self._model.feature_stage, also=also or ())
-
     def _sizes(self, own: int) -> list[int]:
         """Largest first."""
         step, least = self._model.size_multiple, max(_LEAST * own, self._model.min_size, 8)
-        sizes = {own, *range(step, int(_MOST * own) + 1, step)}
-        return sorted((size for size in sizes if size >= min(least, own)), reverse=True)
+        return [own, *(size for size in range(step, own, step)[::-1] if size >= least)]
 
     def _seconds(self, work: Callable[[], object]) -> float:
         """The median of three to seven calls, so that one hiccup does not decide the plan."""

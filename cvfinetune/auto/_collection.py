@@ -36,6 +36,7 @@ class Collection:
     Attributes:
         task: That of a fresh head for them.
         targets: Of `photos`, encoded.
+        strata: Of `photos`, by number.
         test: The photos that are only scored, less those of `unknown` classes and the `unreadable`.
     """
 
@@ -76,6 +77,8 @@ class Collection:
             _logger.warning("Classes that are left out, having no photo: %s.", first_few(empty))
         self.photos, self.task = trained + validated, task.for_training(labels, self.class_names)
         self.targets = self.encoded(self.photos)
+        strata = self.task.strata([photo.label for photo in self.photos])
+        self.strata = np.unique(strata, return_inverse=True)[1]
         self.given_val = [False] * len(trained) + [True] * len(validated) if val else None
 
         known, self.unknown = by_acquaintance(self.test_name, test, rows) if test else ([], {})
@@ -85,6 +88,8 @@ class Collection:
         self.trained_on = _copies("test", self.test, self.photos)
         _copies("validation", validated, trained)
         self.is_unequal = self.task.is_unequal(self.targets[: len(trained)])
+        is_balanced = self.is_unequal and self.task.metric == "accuracy"
+        self.selected_by = "balanced_accuracy" if is_balanced else self.task.metric
         self.training_paths = [photo.path for photo in trained]
 
     def encoded(self, photos: list[Photo]) -> np.ndarray:

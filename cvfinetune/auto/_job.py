@@ -1,8 +1,10 @@
 """The steps of one `fit`, in their order."""
 
 import dataclasses
+import functools
 import hashlib
 import json
+import timeit
 from pathlib import Path
 from typing import Any
 
@@ -13,21 +15,23 @@ from cvfinetune._console import show
 from cvfinetune._seeding import Stream, seed_globals
 from cvfinetune._storage import Kind, RunFolder, state_of, write_text, write_yaml
 from cvfinetune._text import read_text
-from cvfinetune.auto._budget import Budget
+from cvfinetune.auto._budget import Budget, usual_allowance
 from cvfinetune.auto._collection import Collection
-from cvfinetune.auto._plan import Plan, ladder
+from cvfinetune.auto._folds import Folds
+from cvfinetune.auto._looks import Looks, own_features, reader
+from cvfinetune.auto._plan import Ladder, Plan
 from cvfinetune.auto._record import Record
 from cvfinetune.auto._results import remove_trial_weights, write_results
 from cvfinetune.auto._search import Search
+from cvfinetune.auto._shape import Shapes
+from cvfinetune.auto._words import duration
 from cvfinetune.data import find_value_range, point_out_blank
-from cvfinetune.features import Features, check_divisible, hold_out, usual_fraction
+from cvfinetune.features import Features, View, check_divisible, hold_out, usual_fraction
 from cvfinetune.finetuner import find_weights, gains_from_bfloat16, set_up, versions
-from cvfinetune.kernels import gains_from_mixed
+from cvfinetune.kernels import fixed_weights, gains_from_mixed
 from cvfinetune.models import Model, ModelFactory
-from cvfinetune.options import FitOptions
+from cvfinetune.options import FitOptions, sides
 from cvfinetune.preprocessing import ValueRange
-
-_TRIALS_UNASKED = 2  # a third would take as long as all before it, so it needs a budget
 
 
 class Job:
@@ -44,6 +48,9 @@ class Job:
         if value_range := self._model.preprocessing.value_range:
             show("Pixels from {:g} to {:g} are black to white.".format(*value_range))
         point_out_blank(photos.paths, value_range)
+        # A crop is square, and so are the inputs of most classifiers in timm and transformers.
+        square = asked.framing == "crop" or asked.plain_head
+        self._shapes = Shapes(self._model, photos.training_paths, square)
         self._fraction = asked.val_fraction or usual_fraction(len(photos.photos))
         if device.xp is np:
             fastest = "bf16" if gains_from_bfloat16(self._model, np) else "fp32"
@@ -64,13 +71,10 @@ class Job:
         asked, photos = self._asked, self._photos
         if not photos.given_val:
             check_divisible(photos.photos, photos.task)
-        selected_by = photos.task.metric
-        if photos.is_unequal and selected_by == "accuracy":
-            selected_by = "balanced_accuracy"
         plan = dataclasses.asdict(self._new_plan(started))
         digests = photos.fingerprint(), _digest(self._model)
         return Record(
-            asked.request(), *digests, self._model.model_type, plan, selected_by, reading=2
+            asked.request(), *digests, self._model.model_type, plan, photos.selected_by, reading=2
         )
 
     def checked(self, record: Record) -> Record:
@@ -80,46 +84,85 @@ class Job:
 
     def carry_out(self, record: Record, folder: RunFolder, command: str) -> None:
         """A resumed run takes every step again, and finds done what takes long."""
-        model, photos, plan = self._model, self._photos, Plan.of(record.plan)
+        photos, plan = self._photos, Plan.of(record.plan)
         asked = dataclasses.replace(self._asked, output=str(folder.path), precision=self.precision)
-        model.preprocessing = dataclasses.replace(model.preprocessing, size=plan.input_size)
-        write_yaml(folder.versions, versions(model.device))
+        write_yaml(folder.versions, versions(self._model.device))
 
-        show(f"Reading the photos with {model.model_type} at {plan.input_size} px.")
+        def decided(plan: Plan) -> None:
+            record.plan = dataclasses.asdict(plan)
+            record.write(folder.recipe)
+
+        model = self._as_planned(plan)
+        if plan.allowance and plan.compared is None:
+            show(f"Starting with {_look(model)}.")
+            looks = Looks(model, self._shapes, photos, asked, self._ladder, self._other_backbone)
+            decided(plan := looks.settled(plan, plan.allowance))
+            model = looks.model
+
         progress = not asked.no_progress
-        also = [trial.frozen for trial in plan.trials[:1] if trial.cached]
-        below_head = Features(model, model.feature_stage, also=also, progress=progress)
+        below_head = reader(model, self._ladder(model), progress)
+        pass_seconds, unread = _pass_seconds(below_head, photos.paths)
+        show(f"Reading the photos with {_look(model)}: {duration(unread * pass_seconds)}.")
         features = below_head.stack(photos.paths)
-        is_val = np.array(photos.given_val or self._held_out(features, folder))
-        results = photos.task.results("", "", "", [], [])
+        own = own_features(model, features)
+        is_val = np.array(photos.given_val or self._held_out(own, folder))
+        folds = Folds.of_split(photos, is_val)
+        if plan.allowance:
+            folds = Folds.dealt(photos, folds.places, own, is_val, asked.seed)
         if photos.is_unequal:
-            metric = results.shown(record.selected_by, 0)[0]
-            show(f"The {photos.task.noun} are very unequal: weighting them, and going by {metric}.")
+            show(f"The {photos.task.noun} are very unequal, so the rare ones get more weight.")
 
-        search, record.tried = Search(model, photos, is_val, asked, command), []
-        for candidate in search.candidates(features, plan.trials):
-            record.tried.append(tried := candidate.summary())
+        search, record.tried = Search(model, folds, asked, plan, decided, command, pass_seconds), []
+        for candidate in search.candidates(features):
+            record.tried.append(candidate.summary())
             record.chosen = search.best.name
             record.write(folder.recipe)
-            score = " ".join(results.shown(record.selected_by, tried[record.selected_by]))
-            show(f"Tried {candidate.trained}: validation {score}, loss {tried['loss']:.3f}")
         show(f"Chose {search.best.trained}.")
-        write_results(folder, model, search.best, photos, is_val, progress)
+        write_results(folder, model, search.best, photos, search.best.scored, progress)
         remove_trial_weights(folder)
 
     def _new_plan(self, started: float) -> Plan:
         asked, model, photos = self._asked, self._model, self._photos
-        n_photos, only_head = len(photos.photos), asked.only_head
-        n_val = sum(photos.given_val) if photos.given_val else self._fraction * n_photos
+        size = model.preprocessing.size if asked.input_size else self._shapes.at(self._shapes.own)
+        framing = asked.framing or "squash"
+        model.preprocessing = dataclasses.replace(model.preprocessing, size=size, framing=framing)
+        self._offer_maximum(model)
         if asked.minutes is None:
-            trials = [] if only_head else ladder(model, n_photos - n_val, n_photos)
-            return Plan(model.preprocessing.size, self.precision, trials[:_TRIALS_UNASKED])
-        budget = Budget(model, photos, n_photos - n_val, only_head)
-        plan, seconds = budget.plan(asked.minutes, started, asked.input_size is not None)
-        steps = sum(trial.updates(n_photos - n_val) for trial in plan.trials)
-        work = f"up to about {steps:,} steps of training" if steps else "the head alone"
-        show(f"The plan takes {seconds / 60:.1f} minutes: {plan.input_size} px, and {work}.")
-        return plan
+            allowance = usual_allowance(len(photos.photos), asked.gpu >= 0, self.precision)
+        else:
+            budget = Budget(model, self._shapes, photos, self._ladder(model))
+            allowance = budget.allowance(asked.minutes, started, asked.input_size is not None)
+        return Plan(model.preprocessing.size_name, self.precision, [], framing, allowance=allowance)
+
+    def _as_planned(self, plan: Plan) -> Model:
+        model = self._model
+        if plan.model_type not in (None, model.model_type):
+            model = self._other_backbone(str(plan.model_type))
+        look = {
+            "size": sides(plan.input_size),
+            "framing": plan.framing or model.preprocessing.framing,
+        }
+        model.preprocessing = dataclasses.replace(self._model.preprocessing, **look)
+        if plan.allowance:
+            self._offer_maximum(model)
+        return model
+
+    def _offer_maximum(self, model: Model) -> None:
+        """It costs nothing to compute, and the search drops it unless it helps."""
+        model.set_maximum(bool(model.maximum_width) and not self._asked.plain_head)
+
+    def _other_backbone(self, model_type: str) -> Model:
+        asked, value_range = self._asked, self._model.preprocessing.value_range
+        model = _backbone(
+            dataclasses.replace(asked, model_type=model_type), self._photos, value_range
+        )
+        self._offer_maximum(model)
+        return model.to_device(self._model.device)
+
+    def _ladder(self, model: Model) -> Ladder | None:
+        photos, n_photos = self._photos, len(self._photos.photos)
+        n_val = sum(photos.given_val) if photos.given_val else self._fraction * n_photos
+        return None if self._asked.only_head else Ladder(model, n_photos - n_val, n_photos)
 
     def _held_out(self, features: np.ndarray, folder: RunFolder) -> list[bool]:
         """Kept apart from split.csv, which people open and save in spreadsheets."""
@@ -131,6 +174,21 @@ class Job:
         holdout.write(folder.split, photos.photos)
         write_text(kept, json.dumps(holdout.is_held))
         return holdout.is_held
+
+
+def _look(model: Model) -> str:
+    prepare = model.preprocessing
+    seen = "centre" if prepare.framing == "crop" else "whole frame"
+    return f"{model.model_type} on the {seen}, at {prepare.size_name} px"
+
+
+def _pass_seconds(features: Features, paths: list[Path]) -> tuple[float, int]:
+    """The seconds for one photo, and how many the cache lacks."""
+    views = list(map(View, paths))
+    with fixed_weights():
+        batch = functools.partial(features.compute, views[: features.batch_size])
+        seconds = min(timeit.repeat(batch, number=1, repeat=2)) / features.batch_size
+    return seconds, len(features.missing(views))
 
 
 def gpu_precision(asked: FitOptions, record: Record | None, gpu: int) -> str:

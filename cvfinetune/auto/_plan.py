@@ -1,14 +1,22 @@
-"""The recipe's numbers: which trials there are, and how each trains."""
+"""The recipe's numbers: which trials there are, how each trains, and what it costs."""
 
+import dataclasses
 import math
-from dataclasses import dataclass
-from typing import Any, Self
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
 
 from cvfinetune.features import FeatureCache, entry_bytes, has_tokens
 from cvfinetune.models import Model
 
+POOR_FIT = 0.15  # frozen features fit poorly if their loss is above this share of guessing's
 _DEPTHS = (0.25, 0.5, 1.0)  # of the stages that have weights; the lowest always stays frozen
-_FEWEST_UPDATES, _EPOCHS = 300, (4, 8)
+_BATCH = 16
+_THINNED = 0.3
+# The updates that a trial aims at, and its fewest and most epochs.
+_QUICK, _THOROUGH = (300, 4, 8), (1200, 8, 16)
+_FEWEST_THOROUGH_EPOCHS = 3
+_TRIAL_CHORES, _EPOCH_CHORES = 12, 2
+_TOKEN_OVERHEAD = 0.15  # a step on few tokens is less efficient
 
 
 @dataclass(frozen=True)
@@ -23,51 +31,140 @@ class Trial:
     head_rate: float
     token_share: float
     cached: bool
+    layer_decay: float = 1.0
+    augmentations: list[str] = field(default_factory=list)
 
     @property
     def name(self) -> str:
-        return f"from_{self.first_trained}"
+        return f"from_{self.first_trained}" + "_augmented" * bool(self.augmentations)
 
     def updates(self, n_photos: float) -> int:
         return self.epochs * math.ceil(n_photos / self.batch_size)
 
 
 @dataclass(frozen=True)
-class Plan:
-    """All that the machine or a clock has a say in. A resumed run keeps its own."""
+class Allowance:
+    """The work that a search may do, besides reading all photos once and scoring the result.
 
-    input_size: int
+    Its unit is a pass, which is one photo through the frozen backbone. So no clock has a say in
+    the search, and the same photos give the same model.
+
+    Attributes:
+        passes: In all.
+        if_frozen_do: At most, where frozen features fit well.
+        step: What it costs to train all stages on one photo.
+        chore: What it costs to copy or save the model.
+        scoring: What scoring the result costs. It grows with a pass.
+    """
+
+    passes: float
+    if_frozen_do: float
+    step: float = 3.2
+    chore: float = 3.0
+    scoring: float = 0.0
+
+    def less(self, passes: float) -> Self:
+        left = {"passes": self.passes - passes, "if_frozen_do": self.if_frozen_do - passes}
+        return dataclasses.replace(self, **left)
+
+    def dearer(self, factor: float, n_photos: int) -> Self:
+        """What is left, in new passes, if each is to cost `factor` times as much."""
+        rest = self.less((factor - 1) * (n_photos + self.scoring))
+        left = {"passes": rest.passes / factor, "if_frozen_do": rest.if_frozen_do / factor}
+        return dataclasses.replace(self, **left)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All that was decided, as soon as it was. A resumed run keeps its own.
+
+    Attributes:
+        trials: Those that have begun. Without an `allowance`, as in release 1.0, all are listed.
+        compared: What was tried on a sample, or None if that is still to do.
+    """
+
+    input_size: int | str
     precision: str
-    trials: list[Trial]
+    trials: list[Trial] = field(default_factory=list)
+    framing: str | None = None
+    model_type: str | None = None
+    with_maximum: bool | None = None
+    allowance: Allowance | None = None
+    compared: list[dict[str, Any]] | None = None
 
     @classmethod
     def of(cls, stored: dict[str, Any]) -> Self:
-        trials = [Trial(**trial) for trial in stored["trials"]]
-        return cls(stored["input_size"], stored["precision"], trials)
+        trials, allowance = [Trial(**trial) for trial in stored["trials"]], stored.get("allowance")
+        parts: dict[str, Any] = {
+            "trials": trials,
+            "allowance": allowance and Allowance(**allowance),
+        }
+        return cls(**stored | parts)
 
 
-def ladder(model: Model, n_train: float, n_photos: int) -> list[Trial]:
-    """Ever deeper trials, for the model at its present input size."""
-    stages = model.stages()
-    weighted = [n for n, stage in enumerate(stages[:-1]) if stage.links]
-    counts = {min(math.ceil(depth * len(weighted)), len(weighted) - 1) for depth in _DEPTHS}
-    trials, capacity = list[Trial](), FeatureCache().capacity()
-    for first in (weighted[-count] for count in sorted(counts) if count > 0):
-        frozen = stages[first - 1].name
-        tokens = has_tokens(model, frozen)
-        batch_size = 16
-        epochs = math.ceil(_FEWEST_UPDATES / math.ceil(n_train / batch_size))
-        cached = n_photos * entry_bytes(model, frozen) <= 0.9 * capacity
-        trials.append(
-            Trial(
-                frozen,
-                stages[first].name,
-                min(max(epochs, _EPOCHS[0]), _EPOCHS[1]),
-                batch_size,
-                rate=(3e-4 if tokens else 5e-4) / 2 ** len(trials),
-                head_rate=1e-3,
-                token_share=0.3 if tokens and cached else 1.0,
-                cached=cached,
-            )
-        )
-    return trials
+class Ladder(NamedTuple):
+    """The trials for a model at its present input size, and for so many photos."""
+
+    model: Model
+    n_train: float
+    n_photos: int
+
+    def quick(self, thinned: bool = True) -> Trial | None:
+        """The top quarter of the stages, on the cached output of the rest."""
+        if not (firsts := self._firsts()):
+            return None
+        trial = self._on_cache(firsts[0], _QUICK, 1.0)
+        thins = thinned and trial.cached and has_tokens(self.model, trial.frozen)
+        return dataclasses.replace(trial, token_share=_THINNED if thins else 1.0)
+
+    def thorough(self, allowance: Allowance, augmentations: list[str]) -> Trial | None:
+        """The deepest trial for which the allowance has enough epochs."""
+        if not (firsts := self._firsts()):
+            return None
+        whole = self._on_cache(firsts[-1], _THOROUGH, 1.0)
+        rate = 2e-4 if has_tokens(self.model, whole.frozen) else 5e-4
+        changes = {"rate": rate, "head_rate": rate, "layer_decay": 0.85, "cached": False}
+        trials = [dataclasses.replace(whole, augmentations=augmentations, **changes)]  # type: ignore[arg-type]
+        trials += [self._on_cache(n, _THOROUGH, 2.0**-k) for k, n in enumerate(firsts[:-1])][::-1]
+        shortened = (self.within(trial, allowance) for trial in trials)
+        return next((t for t in shortened if t and t.epochs >= _FEWEST_THOROUGH_EPOCHS), None)
+
+    def within(self, trial: Trial | None, allowance: Allowance) -> Trial | None:
+        """The trial with as many of its epochs as the allowance pays for, if that is any."""
+        if trial is None:
+            return None
+        shorter = (dataclasses.replace(trial, epochs=n) for n in range(trial.epochs, 0, -1))
+        return next((t for t in shorter if self.cost(t, allowance) <= allowance.passes), None)
+
+    def cost(self, trial: Trial | None, allowance: Allowance) -> float:
+        """In passes."""
+        if trial is None:
+            return 0.0
+        share, tokens = self.share(trial), min(trial.token_share + _TOKEN_OVERHEAD, 1)
+        reading = share if trial.cached else 1
+        is_first = trial.first_trained == self.model.stages()[self._firsts()[0]].name
+        once = self.n_photos * (reading if is_first else 1) + _TRIAL_CHORES * allowance.chore
+        epoch = self.n_train * (share * allowance.step * tokens + reading - share)
+        epoch += (self.n_photos - self.n_train) * reading + _EPOCH_CHORES * allowance.chore
+        return once + trial.epochs * epoch
+
+    def share(self, trial: Trial) -> float:
+        """Of a pass, roughly: stages are built to cost about the same."""
+        names = [stage.name for stage in self.model.stages()[:-1] if stage.links]
+        return 1 - names.index(trial.first_trained) / len(names)
+
+    def _firsts(self) -> list[int]:
+        """The places of the lowest trained stages, for ever deeper trials."""
+        weighted = [n for n, stage in enumerate(self.model.stages()[:-1]) if stage.links]
+        counts = {min(math.ceil(depth * len(weighted)), len(weighted) - 1) for depth in _DEPTHS}
+        return [weighted[-count] for count in sorted(counts) if count > 0]
+
+    def _on_cache(self, first: int, length: tuple[int, int, int], factor: float) -> Trial:
+        model, (updates, fewest, most) = self.model, length
+        frozen, trained = (stage.name for stage in model.stages()[first - 1 : first + 1])
+        epochs = min(max(math.ceil(updates / math.ceil(self.n_train / _BATCH)), fewest), most)
+        rate = (3e-4 if has_tokens(model, frozen) else 5e-4) * factor
+        # Maxima are large and all of one sign, so the head moves further at the same rate.
+        head_rate = rate if model.with_maximum else 1e-3
+        cached = self.n_photos * entry_bytes(model, frozen) <= 0.9 * FeatureCache().capacity()
+        return Trial(frozen, trained, epochs, _BATCH, rate, head_rate, 1.0, cached)

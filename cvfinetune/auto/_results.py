@@ -35,7 +35,7 @@ def write_results(
     chosen.weights.load_into(model, keep_head=True)
     validated = [photo for photo, val in zip(photos.photos, is_val, strict=True) if val]
     score = chosen.score
-    if arithmetic().precision != "fp32":
+    if arithmetic().precision != "fp32" and not chosen.is_out_of_fold:
         logits = _logits(model, validated, progress)
         score = photos.task.score(logits, photos.targets[is_val], photos.is_unequal)
     model.task = score.task

@@ -1,7 +1,7 @@
-"""The recipe: a head on frozen features, then ever more stages for as long as that pays."""
+"""The recipe: a head on frozen features, then more of the backbone if the photos call for it."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,131 +11,235 @@ from tqdm import tqdm
 from cvfinetune import kernels
 from cvfinetune._console import show
 from cvfinetune._storage import RunFolder
-from cvfinetune.auto._collection import Collection
-from cvfinetune.auto._plan import Trial
-from cvfinetune.auto._trial import trial_options
+from cvfinetune.auto._folds import VALIDATION, Folds
+from cvfinetune.auto._looks import own_features
+from cvfinetune.auto._plan import POOR_FIT, Allowance, Ladder, Plan, Trial
+from cvfinetune.auto._symmetry import harmless_flips, sample_for_flips
+from cvfinetune.auto._trial import train
+from cvfinetune.auto._words import VERDICTS, duration, scored
 from cvfinetune.features import Features, View
-from cvfinetune.finetuner import Finetuner
 from cvfinetune.models import Model, Weights, infer
 from cvfinetune.optimizers import Diverged
 from cvfinetune.options import FitOptions
 from cvfinetune.tasks import Head, Heads, Score
 
-_FEWEST_MISTAKES = 15  # with fewer left, validation could not show that a deeper trial pays
+_FEWEST_MISTAKES = 15  # with fewer left, release 1.0 began no second trial
+_NOTHING_LEFT = 0.005  # of the loss of guessing
 
 
 @dataclass
 class Candidate:
-    """A model that was tried. `folder` is its run, if it had one."""
+    """A model that was tried.
+
+    Attributes:
+        score: On the photos that `scored` marks, of which it has not seen any.
+        on_val: On the validation photos alone, by which candidates are compared.
+        learnt: Marks the photos that it has learnt from. Where they are `scored` too, the scores
+            are out of fold.
+        features: What its head reads of each photo.
+        folder: Its run, if it had one.
+    """
 
     name: str
     trained: str
     settings: dict[str, Any]
     score: Score
+    on_val: Score
+    scored: np.ndarray
+    learnt: np.ndarray
     weights: Weights
+    features: np.ndarray
     folder: RunFolder | None = None
+
+    @property
+    def is_out_of_fold(self) -> bool:
+        return bool((self.scored & self.learnt).any())
 
     def summary(self) -> dict[str, Any]:
         about = {"name": self.name, "trained": self.trained, "settings": self.settings}
+        about["scored_by"] = "cross-validation" if self.is_out_of_fold else "validation"
         return about | self.score.figures | {"temperature": self.score.temperature}
 
 
 @dataclass
 class Search:
-    """Changes `model` as it goes. `best` is the candidate to keep, of those so far."""
+    """Changes `model` as it goes. `best` is the candidate to keep, of those so far.
+
+    Attributes:
+        decided: Stores the plan, whenever more of it is decided.
+        pass_seconds: For saying how long is left. It decides nothing.
+    """
 
     model: Model
-    photos: Collection
-    is_val: np.ndarray
+    folds: Folds
     asked: FitOptions
+    plan: Plan
+    decided: Callable[[Plan], None]
     resume_command: str
+    pass_seconds: float
     best: Candidate = dataclasses.field(init=False)
 
-    def candidates(self, features: np.ndarray, trials: list[Trial]) -> Iterator[Candidate]:
+    def __post_init__(self) -> None:
+        self._photos, self._is_val = self.folds.photos, self.folds.numbers == VALIDATION
+        self._ladder = Ladder(self.model, int(np.sum(~self._is_val)), len(self._is_val))
+
+    def candidates(self, features: np.ndarray) -> Iterator[Candidate]:
         """`features` are what the head reads of each photo."""
-        heads = self._heads(features)
-        fitted = [(heads.solved(each), each._asdict()) for each in heads.regularisations]
-        self.best = self._with_best_head("head", "the head", fitted, features)
+        features = self._pooled(features)
+        self.best, self._misfit = self._head(features)
+        self._frozen = features
+        show(f"Tried the head: {scored(self._photos, self.best.score)}{self._how(self.best)}.")
         yield self.best
-        if trials:
-            heads.to_train(self.model.task.smoothing).put_into(self.model.clf_layer)
-        del heads
-        for trial in trials:
-            mistakes = self.best.score.mistakes
-            if trial is not trials[0] and mistakes is not None and sum(mistakes) < _FEWEST_MISTAKES:
-                show("Too few mistakes are left to show whether a deeper trial would pay.")
-                return
+        if self.asked.only_head:
+            return
+        self._heads(features).to_train(self.model.task.smoothing).put_into(self.model.clf_layer)
+        self._latest = self.best
+        allowance = self.plan.allowance
+        for trial in self._chosen_trials(allowance) if allowance else self._listed_trials():
+            self._before = before = self.best
             try:
-                before, candidate = self.best.score, self._trained(trial, features)
+                self._latest = candidate = self._trained(trial)
             except Diverged:
                 show("That trial diverged, and is dropped.")
                 return
-            if candidate.score.beats(before):
-                self.best = candidate
+            new, old = candidate.on_val, before.on_val
+            self.best = candidate if self._prefers(candidate, before) else before
+            against = f"against {scored(self._photos, old, name=False)} for {before.trained}"
+            show(
+                f"Tried {candidate.trained}: {scored(self._photos, new)} in validation, {against}."
+            )
             yield candidate
-            if self.best is not candidate or candidate.score.clear_gain(before) <= 0:
+
+    def _chosen_trials(self, allowance: Allowance) -> Iterator[Trial]:
+        """A quick trial finds out whether depth pays, unless the head has shown that already."""
+        ladder, begun = self._ladder, iter(self.plan.trials)
+        is_poor, quick = self._misfit > POOR_FIT, ladder.quick(not self.model.with_maximum)
+        if not (is_poor and ladder.thorough(self._after_flips(allowance), [])):
+            if not (trial := next(begun, None) or self._begun(ladder.within(quick, allowance))):
+                return
+            yield trial
+            allowance, score = allowance.less(ladder.cost(trial, allowance)), self._latest.on_val
+            if not self._paid() or self.folds.misfit(score, self._is_val) < _NOTHING_LEFT:
+                return
+        if trial := next(begun, None) or self._begun(self._thorough(allowance)):
+            yield trial
+
+    def _listed_trials(self) -> Iterator[Trial]:
+        """For a run that release 1.0 began."""
+        for trial in self.plan.trials:
+            yield trial
+            mistakes = self.best.score.mistakes
+            if not self._paid() or (mistakes is not None and sum(mistakes) < _FEWEST_MISTAKES):
                 return
 
-    def _trained(self, trial: Trial, features: np.ndarray) -> Candidate:
-        """Also brings `features` up to date."""
-        trained, updates = f"{trial.first_trained} and above", trial.updates(sum(~self.is_val))
-        show(f"Training {trained} for {updates:,} steps.")
+    def _paid(self) -> bool:
+        return self.best is self._latest and self.best.on_val.clear_gain(self._before.on_val) > 0
+
+    def _prefers(self, new: Candidate, old: Candidate) -> bool:
+        """Where validation cannot tell a trial from the head, cross-validation does."""
+        if old.folder or not self.plan.allowance:
+            return new.on_val.beats(old.on_val)
+        if self._misfit > POOR_FIT:
+            return new.on_val.beats(old.on_val) or old.on_val.clear_gain(new.on_val) <= 0
+        return new.on_val.beats(old.on_val) and new.on_val.clear_gain(old.on_val) > 0
+
+    def _after_flips(self, allowance: Allowance) -> Allowance:
+        return allowance.less(2 * len(sample_for_flips(self.folds)))
+
+    def _thorough(self, allowance: Allowance) -> Trial | None:
+        moved = "random_crop" if self.model.preprocessing.framing == "crop" else "random_zoom"
+        trial = self._ladder.thorough(self._after_flips(allowance), [moved, "color_jitter"])
+        if not trial or trial.name == self._latest.name:
+            return None
+        if not trial.augmentations:
+            return trial
+        flips = harmless_flips(self.model, self.folds, self._latest.features)
+        return dataclasses.replace(trial, augmentations=trial.augmentations + flips)
+
+    def _begun(self, trial: Trial | None) -> Trial | None:
+        if trial:
+            self._decide(trials=[*self.plan.trials, trial])
+        return trial
+
+    def _decide(self, **choices: Any) -> None:
+        self.plan = dataclasses.replace(self.plan, **choices)
+        self.decided(self.plan)
+
+    def _pooled(self, features: np.ndarray) -> np.ndarray:
+        """Keep the maxima only if they clearly help."""
+        model, folds, own = self.model, self.folds, own_features(self.model, features)
+        if model.with_maximum and self.plan.with_maximum is None:
+            wide, plain = folds.judged(model, features), folds.judged(model, own)
+            self._decide(with_maximum=bool(wins := wide.clear_gain(plain, errors=2) > 0))
+            show(
+                f"Tried a head that finds small regions: {scored(self._photos, wide)} against "
+                f"{scored(self._photos, plain, name=False)}. {VERDICTS[wins]}"
+            )
+        model.set_maximum(bool(self.plan.with_maximum))
+        return features if model.with_maximum else own
+
+    def _head(self, features: np.ndarray) -> tuple[Candidate, float]:
+        """With the first regularisation, unless another is clearly better. Also its misfit."""
+        model, folds, is_val = self.model, self.folds, self._is_val
+        regularisations = model.task.heads.regularisations
+        logits = folds.logits(model, features, regularisations)
+        scores = [folds.score(each) for each in logits]
+        n = _clearly_best(scores)
+        on_val = folds.score(logits[n][is_val[folds.scored]], is_val)
+        score, marked, learnt = on_val, is_val, ~is_val
+        if self.plan.allowance and not self._photos.given_val:
+            score, marked, learnt = scores[n], folds.scored, folds.learnable
+        folds.heads(model, features, learnt).solved(regularisations[n]).put_into(model.clf_layer)
+        about = "head", "the head", regularisations[n]._asdict()
+        head = Candidate(*about, score, on_val, marked, learnt, Weights.of_model(model), features)
+        return head, folds.misfit(scores[n])
+
+    def _trained(self, trial: Trial) -> Candidate:
+        model, is_val, allowance = self.model, self._is_val, self.plan.allowance
+        trained = f"{trial.first_trained} and above" + ", augmented" * bool(trial.augmentations)
+        updates, cost = (
+            trial.updates(self._ladder.n_train),
+            self._ladder.cost(trial, allowance or Allowance(0, 0)),
+        )
+        left = duration(self.pass_seconds * (cost + 2 * len(self._photos.test)))
+        show(f"Training {trained}: {updates:,} steps, with {left} left.")
         folder = RunFolder(RunFolder(self.asked.output).trials / trial.name)
         if not folder.final.exists():
-            photos, model = self.photos, self.model
-            options = trial_options(self.asked, trial, model, folder.path, photos.is_unequal)
-            tuner = Finetuner(options, photos=photos.annotations(self.is_val), weights=model)
-            tuner.run(resume_command=self.resume_command)
-        Weights.read(folder.final).load_into(self.model, keep_head=True)
+            train(self.asked, trial, model, self._photos, is_val, folder, self.resume_command)
+        Weights.read(folder.final).load_into(model, keep_head=True)
 
         # The trained head has seen only thinned tokens, and features that kept changing.
-        self._recompute(features, trial)
-        own, settings = (
-            Head.of(self.model.clf_layer),
-            dataclasses.asdict(trial) | {"steps": updates},
-        )
-        refitted = self._heads(features).to_train(self.model.task.smoothing)
-        fitted = [
-            (refitted, settings | {"head": "refitted"}),
-            (own, settings | {"head": "trained"}),
-        ]
-        candidate = self._with_best_head(trial.name, trained, fitted, features)
-        own.put_into(self.model.clf_layer)  # a deeper trial goes on from here
-        return dataclasses.replace(candidate, folder=folder)
+        features, own = self._recomputed(trial), Head.of(model.clf_layer)
+        heads = {"refitted": self._heads(features).to_train(model.task.smoothing), "trained": own}
+        scores = [self.folds.score(head(features[is_val]), is_val) for head in heads.values()]
+        kind, score = list(zip(heads, scores, strict=True))[_clearly_best(scores)]
+        heads[kind].put_into(model.clf_layer)
+        weights = Weights.of_model(model)
+        own.put_into(model.clf_layer)  # a deeper trial goes on from here
+        about = trial.name, trained, dataclasses.asdict(trial) | {"steps": updates, "head": kind}
+        return Candidate(*about, score, score, is_val, ~is_val, weights, features, folder)
 
-    def _recompute(self, features: np.ndarray, trial: Trial) -> None:
-        model, paths, progress = self.model, self.photos.paths, not self.asked.no_progress
-        below_head = model.feature_stage
+    def _recomputed(self, trial: Trial) -> np.ndarray:
+        model, paths, progress = self.model, self._photos.paths, not self.asked.no_progress
         if not trial.cached:
-            features[...] = Features(model, below_head, progress=progress).stack(paths)
-            return
+            return Features(model, model.feature_stage, progress=progress).stack(paths)
         lower, starts = Features(model, trial.frozen), range(0, len(paths), trial.batch_size)
         lower.fill(map(View, paths))
+        features = np.empty_like(self._frozen)
         with kernels.fixed_weights():
             for start in tqdm(starts, "features", leave=False, disable=None if progress else True):
                 rows = slice(start, start + trial.batch_size)
                 x = np.stack([lower[View(path)] for path in paths[rows]], dtype=np.float32)
-                features[rows] = infer(model, x, below_head, trial.first_trained)
+                features[rows] = infer(model, x, model.feature_stage, trial.first_trained)
+        return features
 
     def _heads(self, features: np.ndarray) -> Heads:
-        train, photos = ~self.is_val, self.photos
-        return photos.task.heads(
-            self.model, features[train], photos.targets[train], photos.is_unequal
-        )
+        return self.folds.heads(self.model, features, ~self._is_val)
 
-    def _with_best_head(
-        self,
-        name: str,
-        trained: str,
-        fitted: list[tuple[Head, dict[str, Any]]],
-        features: np.ndarray,
-    ) -> Candidate:
-        """The first head, unless validation clearly prefers another."""
-        x, targets = features[self.is_val], self.photos.targets[self.is_val]
-        scores = [
-            self.photos.task.score(head(x), targets, self.photos.is_unequal) for head, _ in fitted
-        ]
-        n = int(np.argmax([score.clear_gain(scores[0]) for score in scores]))
-        head, settings = fitted[n]
-        head.put_into(self.model.clf_layer)
-        return Candidate(name, trained, settings, scores[n], Weights.of_model(self.model))
+    @staticmethod
+    def _how(candidate: Candidate) -> str:
+        return " in cross-validation" if candidate.is_out_of_fold else " in validation"
+
+
+def _clearly_best(scores: list[Score]) -> int:
+    return int(np.argmax([score.clear_gain(scores[0]) for score in scores]))

@@ -1,32 +1,57 @@
-"""A trial is an ordinary run. These are its options."""
+"""A trial is an ordinary run, whose tables go into a file."""
 
+import contextlib
+import logging
+from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+
+from cvfinetune._storage import RunFolder
+from cvfinetune.auto._collection import Collection
 from cvfinetune.auto._plan import Trial
+from cvfinetune.finetuner import Finetuner
 from cvfinetune.models import Model
-from cvfinetune.options import FitOptions, Options
+from cvfinetune.options import JITTERS, FitOptions, Options
+
+_JITTER = 0.15
 
 
-def trial_options(
-    asked: FitOptions, trial: Trial, model: Model, output: Path, balanced: bool
-) -> Options:
+def train(
+    asked: FitOptions,
+    trial: Trial,
+    model: Model,
+    photos: Collection,
+    is_val: np.ndarray,
+    folder: RunFolder,
+    resume_command: str,
+) -> None:
+    options = _options(asked, trial, model, folder.path, photos.is_unequal)
+    with _diverted(folder.messages):
+        tuner = Finetuner(options, photos=photos.annotations(is_val), weights=model)
+        tuner.run(resume_command=resume_command)
+
+
+def _options(asked: FitOptions, trial: Trial, model: Model, out: Path, balanced: bool) -> Options:
     below = model.stages()[: model.stage_index(trial.first_trained)]
     paths = [path for path, _ in model.namedparams()]
     links = (link for stage in below for link in stage.links)
     frozen = [link for link in links if any(path.startswith(f"/{link}/") for path in paths)]
     return asked.for_training(
-        output=str(output),
+        output=str(out),
         resume="auto",
         resume_options="given",  # on another device, the precision may have to change
         overwrite=False,
+        model_type=model.model_type,
         weights=None,
         pooling=None,
-        input_size=model.preprocessing.size,
+        input_size=model.preprocessing.size_name,
         epochs=trial.epochs,
         batch_size=trial.batch_size,
         optimizer="adamw",
         learning_rate=trial.head_rate,
         finetune_keywords=[f"backbone={trial.rate / trial.head_rate:g}"],
+        layer_decay=trial.layer_decay,
         decay=0.01,
         schedule="one_cycle",
         cycle_shape="cosine",
@@ -35,6 +60,25 @@ def trial_options(
         freeze=[f"/model/{link}/" for link in frozen],
         cache_features=trial.cached,
         token_share=trial.token_share,
-        augmentations=[],
+        augmentations=trial.augmentations,
+        **dict.fromkeys(JITTERS if trial.augmentations else (), _JITTER),
         keep_last=0,
     )
+
+
+@contextlib.contextmanager
+def _diverted(path: Path) -> Iterator[None]:
+    """Tables and notes. Warnings, the progress bar and the word of a resumption still show."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a", encoding="utf-8") as file, contextlib.ExitStack() as stack:
+
+        def shows(record: logging.LogRecord) -> bool:
+            print(message := record.getMessage(), file=file)
+            return record.levelno > logging.INFO or message.startswith("Resuming")
+
+        for name, logger in list(logging.root.manager.loggerDict.items()):
+            if name.startswith("cvfinetune.") and isinstance(logger, logging.Logger):
+                logger.addFilter(shows)
+                stack.callback(logger.removeFilter, shows)
+        with contextlib.redirect_stdout(file):
+            yield

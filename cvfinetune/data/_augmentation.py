@@ -13,7 +13,7 @@ from cvfinetune.preprocessing import Preprocessing
 _CROP_FRACTION = 0.875
 _LUMA = np.array([0.299, 0.587, 0.114])
 _CROPS = ("random_crop", "random_resized_crop", "center_crop", "random_zoom")
-_LEAST_ZOOMED = 0.8
+_LEAST_ZOOMED = 0.9
 # torchvision's defaults: shares of the area, and ratios of the sides.
 _CUT_AREAS, _CUT_RATIOS = (0.08, 1.0), (3 / 4, 4 / 3)
 _ERASED_AREAS, _ERASED_RATIOS = (0.02, 0.33), (0.3, 3.3)
@@ -30,7 +30,7 @@ class Augmentation:
     Args:
         names: `random_crop` and `center_crop` scale the short side to size / 0.875 and cut out
             the input's shape; otherwise the preprocessing frames the image, of which `random_zoom`
-            first keeps 80% to 100% of each side. `random_flip` mirrors left and right,
+            first keeps 90% to 100% of each side. `random_flip` mirrors left and right,
             `random_rotation` makes quarter turns, or half turns unless the input is square, and
             `color_jitter` scales
             brightness, contrast and saturation. `random_resized_crop`, `vertical_flip`,

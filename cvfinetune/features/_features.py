@@ -24,7 +24,7 @@ from cvfinetune.models import Model, infer, infer_on_device
 _VERSION = 1  # raise it when the same key would come to mean other numbers
 _CPU_BATCH, _GPU_BATCH = 8, 32
 _BATCHES_AHEAD = 2
-_OF_THE_HEAD = "class_names", "task", "task_values"
+_OF_THE_HEAD = "class_names", "task", "task_values", "with_maximum"
 _HOST = chainer.backend.CpuDevice()
 
 
@@ -190,6 +190,7 @@ def _stage_keys(model: Model, wanted: set[str]) -> dict[str, str]:
     digest, state, keys = hashlib.sha256(meaning.encode()), state_of(model), {}
     for stage in model.stages():
         digest.update(stage.name.encode())
+        digest.update(b" with maximum" * (model.with_maximum and stage.name == model.feature_stage))
         inside = tuple(f"{link}/" for link in stage.links)
         for path in sorted(path for path in state if f"{path}/".startswith(inside)):
             digest.update(f"{path} {state[path].shape}".encode() + state[path].tobytes())

@@ -67,9 +67,18 @@ def hold_out(
 
 
 def deal_folds(
-    photos: Sequence[Photo], features: np.ndarray, k: int, seed: int, task: Task | None = None
+    photos: Sequence[Photo],
+    features: np.ndarray,
+    k: int,
+    seed: int,
+    task: Task | None = None,
+    *,
+    strict: bool = True,
 ) -> list[int]:
-    """Each photo's fold, from 0. Groups stay whole, and each class is spread evenly."""
+    """Each photo's fold, from 0. Groups stay whole, and each class is spread evenly.
+
+    Unless `strict`, a fold may stay empty, and a class may lie in one fold without a warning.
+    """
     photos = _by_strata(photos, task)
     for groups, order in _groupings(photos, features, 1 / k, seed):
         counts, sizes, folds = [Counter[str]() for _ in range(k)], [0] * k, {}
@@ -84,12 +93,13 @@ def deal_folds(
             sizes[fold] += groups.sizes[group]
         if all(sizes):
             break
-    else:
+    if strict and not all(sizes):
         raise UserError(
             f"There are only {len(order):,} photos or groups of photos that belong together, which "
             f"cannot fill {k} folds. Give a smaller --folds."
         )
-    if lone := sorted(x for c in counts for x, n in c.items() if n == groups.totals[x]):
+    lone = sorted(x for c in counts for x, n in c.items() if n == groups.totals[x])
+    if strict and lone:
         logger.warning("Wholly in one fold, and so unknown when it validates: %s.", first_few(lone))
     return [folds[groups.of(n)] for n in range(len(photos))]
 

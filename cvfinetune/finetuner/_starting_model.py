@@ -12,7 +12,7 @@ from cvfinetune._storage import RunFolder, read_checkpoint, state_of
 from cvfinetune.data import DataConfig
 from cvfinetune.errors import UserError, first_few
 from cvfinetune.models import Model, Weights, download_weights, select
-from cvfinetune.options import InferredSize, Options
+from cvfinetune.options import InferredSize, Options, sides
 from cvfinetune.preprocessing import Preprocessing, ValueRange
 from cvfinetune.runs import Run
 
@@ -77,9 +77,7 @@ def set_input(
 def side(size: Any, model: Model, inferred: Any) -> Any:
     if size == "infer" or isinstance(size, InferredSize):
         return inferred
-    if size == "infer_big":
-        return model.input_sizes[1]
-    return tuple(map(int, size.split("x"))) if isinstance(size, str) else size
+    return model.input_sizes[1] if size == "infer_big" else sides(size)
 
 
 def find_weights(
@@ -169,6 +167,6 @@ def _assemble(paths: dict[str, str], clf: chainer.Link) -> Weights:
             )
 
     arrays = {key: sources[keyword].arrays[key] for key, keyword in owner.items()}
-    of_head = ("class_names", "task", "task_values")
+    of_head = ("class_names", "task", "task_values", "with_maximum")
     description = descriptions[0] | {name: descriptions[1].get(name) for name in of_head}
     return Weights(" and ".join(dict.fromkeys(paths.values())), arrays, description)

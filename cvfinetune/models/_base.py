@@ -54,6 +54,7 @@ class Model(chainer.Chain):
         preprocessing: How an image becomes its input. Weights bring their own.
         class_names: By row of the head, with None for a row that no class has.
         task: What the head's rows mean: one label for a photo, several, or numbers.
+        with_maximum: Whether the head also reads each channel's maximum. See `set_maximum`.
 
     Examples:
         >>> import chainer.links as L
@@ -90,7 +91,9 @@ class Model(chainer.Chain):
     """The names of its attention's linear links, which `--lora` adapts by default."""
 
     feature_weights: Any = 1.0
-    """How far a solved head is to trust what it reads: a number, or one for each feature."""
+    """How far a solved head is to trust its pooling: a number, or one for each feature."""
+
+    with_maximum = False
 
     config_types: ClassVar[Mapping[str, dict[str, Any]]] = {}
     """Each `model_type` of transformers that it reads, with its usual preprocessor_config.json."""
@@ -140,10 +143,28 @@ class Model(chainer.Chain):
 
     def global_pool(self, x: Any) -> Any:
         """A stage that gives one number for each channel, in the way that `set_pooling` chose."""
-        if self.pooling == "max":
-            maxima = kernels.max_pool(x, x.shape[2:], 1)
-            return F.cast(F.reshape(maxima, x.shape[:2]), np.float32)
-        return kernels.global_average_pool(x)
+        pooled = _maxima(x) if self.pooling == "max" else kernels.global_average_pool(x)
+        return F.concat([pooled, _maxima(x)]) if self.with_maximum else pooled
+
+    @property
+    def maximum_width(self) -> int:
+        """How many features `set_maximum` adds. 0 if the head does not read the pooling itself."""
+        if self.stages()[-2].run != self.global_pool or self.pooling == "max":
+            return 0
+        return (self.clf_layer.in_size or 0) // (1 + self.with_maximum)
+
+    def set_maximum(self, wanted: bool) -> None:
+        """Let a fresh head read each channel's maximum over the image, after the usual pooling.
+
+        A mean hides a small region, such as a lesion or a crack, and a maximum does not.
+        """
+        if wanted == self.with_maximum:
+            return
+        if not (width := self.maximum_width):
+            raise UserError(f"The head of {self.model_type} cannot read a maximum.")
+        names, n_features = self.class_names, self.clf_layer.in_size
+        self.reinitialize_clf(self.n_classes, n_features + (width if wanted else -width))
+        self.with_maximum, self.class_names = wanted, names
 
     def set_pooling(self, name: str) -> None:
         """Choose the pooling before the head: "max", or "g_avg", "avg" or "tf_avg" for the mean.
@@ -264,8 +285,13 @@ class Model(chainer.Chain):
             "pooling": self.pooling,
             "preprocessing": dataclasses.asdict(self.preprocessing),
             "class_names": self.class_names,
+            **({"with_maximum": True} if self.with_maximum else {}),
             **self.task.description(),
         }
+
+
+def _maxima(x: Any) -> Any:
+    return F.cast(F.reshape(kernels.max_pool(x, x.shape[2:], 1), x.shape[:2]), np.float32)
 
 
 def infer(

@@ -170,12 +170,23 @@ class Transformer(Model):
         return [
             *(Stage(name, self[name], (name,), "tokens") for name in ("embed", *self.block_names)),
             *[norm] * ("norm" in self._children),
-            Stage("pool", self._pool, ("pool",) * ("pool" in self._children), "vector"),
+            Stage("pool", self._features, ("pool",) * ("pool" in self._children), "vector"),
             Stage("fc", lambda x: kernels.linear(x, self.fc), ("fc",), "vector"),
         ]
 
     def residual_blocks(self) -> list[chainer.Link]:
         return [self[name] for name in self.block_names]
+
+    @property
+    def maximum_width(self) -> int:
+        return self.width
+
+    def _features(self, tokens: Any) -> Any:
+        pooled = self._pool(tokens)
+        if not self.with_maximum:
+            return pooled
+        with graph_if_needed([tokens, pooled]):
+            return F.concat([pooled, F.max(tokens[:, self.num_prefix_tokens :], 1)])
 
     def _pool(self, tokens: Any) -> Any:
         raise NotImplementedError

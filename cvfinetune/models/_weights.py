@@ -125,6 +125,7 @@ class Weights:
         model.class_names = self.description.get("class_names")
         model.task = described_task(self.description)
         model.pooling = self.description.get("pooling", model.pooling)
+        model.with_maximum = bool(self.description.get("with_maximum"))
         return arrays
 
     def load_into(self, target: chainer.Link, *, keep_head: bool, strict: bool = True) -> None:

@@ -14,6 +14,13 @@ from cvfinetune.options._fit import FitOptions
 from cvfinetune.options._flag import GIVEN_DEFAULTS, Flag
 from cvfinetune.options._own import OWN_FLAGS, own_flags, without_own
 from cvfinetune.options._stored import compare, stored_form
-from cvfinetune.options._values import AMOUNT, INFERRED, DefaultJobs, DefaultOutput, InferredSize
+from cvfinetune.options._values import (
+    AMOUNT,
+    INFERRED,
+    DefaultJobs,
+    DefaultOutput,
+    InferredSize,
+    sides,
+)
 
 __all__ = ["Options"]

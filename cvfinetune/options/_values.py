@@ -131,6 +131,11 @@ def size(value: Any) -> int | str:
     return sides[0] if sides[0] == sides[-1] else "{}x{}".format(*sides)
 
 
+def sides(name: Any) -> Any:
+    """What `size` has read, as `Preprocessing` takes it."""
+    return tuple(map(int, name.split("x"))) if isinstance(name, str) else name
+
+
 def jobs(value: Any) -> int:
     return value if isinstance(value, DefaultJobs) else COUNT(value)
 

@@ -9,6 +9,7 @@ import numpy as np
 
 _ITERATIONS, _HISTORY = 40, 8
 _ROWS_AT_ONCE = 1024
+_MAXIMUM_WEIGHT = 0.5  # of those features, beside the backbone's own
 
 
 class Head(NamedTuple):
@@ -65,8 +66,11 @@ class Heads:
         for start in range(0, len(targets), _ROWS_AT_ONCE):
             noise = self._noise(slice(start, start + _ROWS_AT_ONCE))
             self._covariance += noise.T @ noise / len(targets)
-        variance = self._covariance.trace() / width + self._least_variance() + 1e-12
-        self._prior = np.full(width, variance) / np.square(model.feature_weights)
+        n_own = min(width, model.clf_layer.in_size - model.maximum_width * model.with_maximum)
+        variance = self._covariance[:n_own, :n_own].trace() / n_own + self._least_variance() + 1e-12
+        trust = np.full(width, _MAXIMUM_WEIGHT)
+        trust[:n_own] = model.feature_weights
+        self._prior = variance / np.square(trust)
         self._whitenings: dict[float, np.ndarray] = {}
 
     def solved(self, regularisation: Regularisation) -> Head:

@@ -135,7 +135,7 @@ class ValueResults(Results):
 
 class RidgeHeads(Heads):
     regularisations: ClassVar = [
-        Regularisation(0.7, penalty) for penalty in (300, 1000, 3000, 30, 1)
+        Regularisation(0.7, penalty) for penalty in (300, 1000, 3000, 100, 10)
     ]
 
 

@@ -35,10 +35,10 @@ class Score:
                 return gain > 0
         return self._mean(other.losses - self.losses)[0] > 0
 
-    def clear_gain(self, other: "Score") -> float:
-        """By how much the loss is lower, less one standard error of that."""
+    def clear_gain(self, other: "Score", errors: float = 1) -> float:
+        """By how much the loss is lower, less so many standard errors of that."""
         gain, error = self._mean(other.losses - self.losses)
-        return gain - error
+        return gain - errors * error
 
     def _mean(self, values: np.ndarray) -> tuple[float, float]:
         """Over the photos, with its standard error."""

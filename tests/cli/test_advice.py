@@ -18,6 +18,7 @@ from cvfinetune.finetuner._start import resume_command
 from cvfinetune.models import Classifier
 from cvfinetune.options import Options
 from cvfinetune.parser import FineTuneParser
+from cvfinetune.preprocessing import Preprocessing
 
 FLAG = r"(?<![\w-])--[a-z_]+"
 TINY = "-mt tiny.Net --weights backbone.npz"
@@ -86,8 +87,8 @@ def test_load_says_which_weights_it_takes(jobs, caplog):
 
 def test_a_dataset_with_two_labels_keeps_the_class_names(jobs):
     class WithFamily(chainer.dataset.DatasetMixin):
-        def __init__(self, uuids, annotations, prepare, **_):
-            self.photos = ImageDataset(annotations, uuids, prepare)
+        def __init__(self, uuids, annotations, **_):
+            self.photos = ImageDataset(annotations, uuids, Preprocessing(16))
 
         def __len__(self):
             return len(self.photos)
