@@ -4,11 +4,13 @@ import hashlib
 import json
 import logging
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from cvfinetune.auto._sources import read_sources
 from cvfinetune.data import (
     Annotations,
     Photo,
@@ -33,34 +35,39 @@ _logger = logging.getLogger(__name__)
 class Collection:
     """`photos` train or validate. `given_val` marks the latter, if the user has named them.
 
+    `earlier_classes` are those of `--from`. They keep their rows, and need no photos.
+
     Attributes:
         task: That of a fresh head for them.
         targets: Of `photos`, encoded.
         test: The photos that are only scored, less those of `unknown` classes and the `unreadable`.
     """
 
-    def __init__(self, asked: FitOptions, as_released: bool = False) -> None:
+    def __init__(
+        self, asked: FitOptions, as_released: bool = False, earlier_classes: Sequence[str] = ()
+    ) -> None:
         task = chosen_task(asked)
         # Columns are for whichever source has a table, and are refused if neither has.
         choices: dict[str, Any] = asked.reading() | {"task": task, "as_released": as_released}
-        source = read_photos(asked.photos, **choices, needs_table=not asked.test)
+        where = " and ".join(asked.sources)
+        source = read_sources(asked.sources, not asked.test, **choices, classes=earlier_classes)
         self.summary, self._files = source.summary(), list(source.files)
         self._root, val = source.image_folder, source.split_names.get(Role.VAL)
-        self.test_name = os.path.join(asked.photos, source.split_names.get(Role.TEST, ""))
+        self.test_name = os.path.join(asked.sources[0], source.split_names.get(Role.TEST, ""))
         test = source.photos(Role.TEST)
         if asked.test:
             if test:
                 _logger.warning("%s is left out in favour of --test.", self.test_name)
-            choices |= {"group_column": None, "classes": source.class_names}
+            choices |= {"group_column": None, "classes": [*earlier_classes, *source.class_names]}
             tested = read_photos(asked.test, **choices, needs_table=not source.tables)
             self.test_name, test = split_to_score(tested)
             self._files += tested.files
         if asked.group and not source.tables:
-            raise UserError(f"--group names a column of a CSV, and {asked.photos} has none.")
+            raise UserError(f"--group names a column of a CSV, and {where} has none.")
         if val and asked.val_fraction:
             raise UserError(f"--val_fraction has no effect, since {val}/ validates.")
 
-        check_splits(source, asked.photos)
+        check_splits(source, where)
         learnt = check_images(
             source.validating_on(source.test_uuids), skip_bad=asked.skip_bad_images
         )
@@ -69,7 +76,8 @@ class Collection:
         present = {name for label in labels for name in names_in(label)}
         self.class_names = [name for name in source.class_names if name in present]
         if isinstance(task, Classification):
-            self.class_names = trained_classes(self.class_names, asked.photos)
+            names = trained_classes([*self.class_names, *earlier_classes], where)
+            self.class_names = list(dict.fromkeys([*earlier_classes, *names]))
         rows = {name: row for row, name in enumerate(self.class_names)}
         named = {name for photo in source.photos(Role.TRAIN) for name in names_in(photo.label)}
         if empty := sorted({*source.empty_classes, *named} - rows.keys()):
@@ -85,7 +93,7 @@ class Collection:
         self.trained_on = _copies("test", self.test, self.photos)
         _copies("validation", validated, trained)
         self.is_unequal = self.task.is_unequal(self.targets[: len(trained)])
-        self.training_paths = [photo.path for photo in trained]
+        self.trainable, self.training_paths = trained, [photo.path for photo in trained]
 
     def encoded(self, photos: list[Photo]) -> np.ndarray:
         rows = {name: row for row, name in enumerate(self.class_names)}

@@ -1,9 +1,11 @@
 """From photos to a calibrated model, in one call."""
 
 import dataclasses
+import logging
 import os
 import sys
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import chainer
@@ -14,6 +16,7 @@ from cvfinetune._ranks import launched_size, world
 from cvfinetune._seeding import globals_restored
 from cvfinetune._storage import RunFolder
 from cvfinetune.auto._collection import Collection
+from cvfinetune.auto._extension import Extension
 from cvfinetune.auto._job import Job, gpu_precision
 from cvfinetune.auto._record import find_start
 from cvfinetune.auto._results import remove_trial_weights
@@ -23,6 +26,7 @@ from cvfinetune.inference import Predictor, load
 from cvfinetune.kernels import require_gpu
 from cvfinetune.options import FitOptions, advises_keywords, flags_of
 
+_logger = logging.getLogger(__name__)
 _Path = str | os.PathLike[str]
 
 
@@ -31,14 +35,15 @@ class Stopped(SystemExit):
 
 
 @advises_keywords(*flags_of(FitOptions))
-def fit(photos: _Path, output: _Path | None = None, **options: Any) -> Predictor:
+def fit(photos: _Path | Sequence[_Path], output: _Path | None = None, **options: Any) -> Predictor:
     """Train a good classifier on labelled photos, with nothing to tune.
 
     Args:
         photos: Class folders, train/ and val/ folders of those, or a CSV of path and label.
+            Several of these are given as a list.
         output: The run's folder. By default .out.
         **options: The flags of `cvfinetune fit`, by their names: `test`, `minutes=5`,
-            `model_type`, `only_head=True`, `gpu=0`, `resume=True` and so on.
+            `model_type`, `from_run`, `only_head=True`, `gpu=0`, `resume=True` and so on.
 
     Returns:
         What `cvfinetune.load(output)` would.
@@ -58,12 +63,14 @@ def run_fit(asked: FitOptions, started: float) -> RunFolder:
     """The budget runs from `started`."""
     if launched_size() > 1:
         raise UserError("fit runs in one process. Start it without mpiexec, or use train.")
+    _keep_earlier_run(asked)
     asked, start, record = find_start(asked)
     options, folder = asked.for_training(), RunFolder(asked.output)
     if record and folder.final.exists():
         if asked.test != record.request["test"]:
             raise UserError(f"The run in {folder.path} is finished. Score it with evaluate.")
-        record.check("photos", Collection(asked, record.reading == 1).fingerprint())
+        classes = load(folder.final).class_names if asked.from_run else ()
+        record.check("photos", Collection(asked, record.reading == 1, classes).fingerprint())
         remove_trial_weights(folder)
         folder.drop_replaced()
         show(f"The run in {folder.path} is finished.")
@@ -74,7 +81,7 @@ def run_fit(asked: FitOptions, started: float) -> RunFolder:
         precisions = [gpu_precision(asked, record, gpu), "fp32"]  # the second is for the scores
     device = select_device(options, world(), *precisions)
     with chainer.using_device(device), globals_restored():
-        job = Job(asked, device, record)
+        job = Extension(asked, device, record) if asked.from_run else Job(asked, device, record)
         with kernels.using_precision(job.precision, device.xp, deterministic=options.deterministic):
             show(f"Back end: {kernels.describe_backend(device.xp)}")
             guarded = options, job.written, job.inputs, start.in_place
@@ -92,3 +99,19 @@ def run_fit(asked: FitOptions, started: float) -> RunFolder:
                     raise
     show(f"The model is in {folder.path}, and its report is {folder.report}")
     return folder
+
+
+def _keep_earlier_run(asked: FitOptions) -> None:
+    if asked.weights and not asked.from_run and RunFolder.around(asked.weights).has_record():
+        _logger.warning(
+            "--weights takes only the backbone of %s, and the model will know only the classes of "
+            "these photos. To keep its classes and add to them, give --from instead.",
+            asked.weights,
+        )
+    is_named = asked.given("output") or asked.overwrite or asked.resume is not None
+    if asked.from_run and is_named:
+        earlier = RunFolder.around(asked.from_run)
+        if earlier.results() and earlier.is_same(RunFolder(asked.output)):
+            raise UserError(
+                f"--from leaves {earlier.path} as it is. Choose another folder with -o."
+            )

@@ -1,7 +1,6 @@
 """The steps of one `fit`, in their order."""
 
 import dataclasses
-import hashlib
 import json
 from pathlib import Path
 from typing import Any
@@ -11,12 +10,13 @@ import numpy as np
 
 from cvfinetune._console import show
 from cvfinetune._seeding import Stream, seed_globals
-from cvfinetune._storage import Kind, RunFolder, state_of, write_text, write_yaml
+from cvfinetune._storage import Kind, RunFolder, write_text, write_yaml
 from cvfinetune._text import read_text
 from cvfinetune.auto._budget import Budget
 from cvfinetune.auto._collection import Collection
+from cvfinetune.auto._insight import Insight
 from cvfinetune.auto._plan import Plan, ladder
-from cvfinetune.auto._record import Record
+from cvfinetune.auto._record import Record, backbone_digest
 from cvfinetune.auto._results import remove_trial_weights, write_results
 from cvfinetune.auto._search import Search
 from cvfinetune.data import find_value_range, point_out_blank
@@ -68,14 +68,14 @@ class Job:
         if photos.is_unequal and selected_by == "accuracy":
             selected_by = "balanced_accuracy"
         plan = dataclasses.asdict(self._new_plan(started))
-        digests = photos.fingerprint(), _digest(self._model)
+        digests = photos.fingerprint(), backbone_digest(self._model)
         return Record(
             asked.request(), *digests, self._model.model_type, plan, selected_by, reading=2
         )
 
     def checked(self, record: Record) -> Record:
         record.check("photos", self._photos.fingerprint())
-        record.check("backbone", _digest(self._model))
+        record.check("backbone", backbone_digest(self._model))
         return dataclasses.replace(record, request=self._asked.request())
 
     def carry_out(self, record: Record, folder: RunFolder, command: str) -> None:
@@ -91,6 +91,7 @@ class Job:
         below_head = Features(model, model.feature_stage, also=also, progress=progress)
         features = below_head.stack(photos.paths)
         is_val = np.array(photos.given_val or self._held_out(features, folder))
+        insight = Insight(model, photos, features)
         results = photos.task.results("", "", "", [], [])
         if photos.is_unequal:
             metric = results.shown(record.selected_by, 0)[0]
@@ -100,11 +101,14 @@ class Job:
         for candidate in search.candidates(features, plan.trials):
             record.tried.append(tried := candidate.summary())
             record.chosen = search.best.name
+            if candidate is search.best:  # the next trial replaces `features`
+                is_unseen = is_val | (candidate.folder is None)
+                known = insight.known(model, features, ~is_val, is_unseen)
             record.write(folder.recipe)
             score = " ".join(results.shown(record.selected_by, tried[record.selected_by]))
             show(f"Tried {candidate.trained}: validation {score}, loss {tried['loss']:.3f}")
         show(f"Chose {search.best.trained}.")
-        write_results(folder, model, search.best, photos, is_val, progress)
+        write_results(folder, model, search.best, photos, is_val, insight.review, known, progress)
         remove_trial_weights(folder)
 
     def _new_plan(self, started: float) -> Plan:
@@ -156,11 +160,3 @@ def _backbone(asked: FitOptions, photos: Collection, value_range: ValueRange | N
     model.preprocessing = dataclasses.replace(model.preprocessing, framing=framing)
     model.class_names, model.task = list(photos.class_names), photos.task
     return model
-
-
-def _digest(model: Model) -> str:
-    digest = hashlib.sha256()
-    for key, array in sorted(state_of(model).items()):
-        if not key.startswith(f"{model.clf_layer_name}/"):
-            digest.update(array.tobytes())
-    return digest.hexdigest()[:16]

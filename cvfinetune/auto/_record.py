@@ -1,13 +1,15 @@
 """fit.yml, and whether a `fit` starts afresh or goes on."""
 
 import dataclasses
+import hashlib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from cvfinetune._storage import RunFolder, write_yaml
+from cvfinetune._storage import RunFolder, state_of, write_yaml
 from cvfinetune.errors import UserError
 from cvfinetune.finetuner import Start, plan_start
+from cvfinetune.models import Model
 from cvfinetune.options import DefaultOutput, FitOptions, compare
 from cvfinetune.runs import RECIPE_FORMAT, read_recipe
 
@@ -70,3 +72,11 @@ def find_start(asked: FitOptions) -> tuple[FitOptions, Start, Record | None]:
         raise UserError(f"There is no run of fit to resume: {folder.recipe} does not exist.")
     start = plan_start(asked.for_training(resume=None))
     return dataclasses.replace(asked, **start.settled), start, None
+
+
+def backbone_digest(model: Model) -> str:
+    digest = hashlib.sha256()
+    for key, array in sorted(state_of(model).items()):
+        if not key.startswith(f"{model.clf_layer_name}/"):
+            digest.update(array.tobytes())
+    return digest.hexdigest()[:16]

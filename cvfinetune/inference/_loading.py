@@ -9,6 +9,7 @@ import chainer
 
 from cvfinetune._storage import RunFolder
 from cvfinetune.errors import UserError
+from cvfinetune.features import Known
 from cvfinetune.inference._predictor import Predictor
 from cvfinetune.kernels import arithmetic, open_gpu
 from cvfinetune.models import Model, Weights, described_model, fetch_weights, is_hub_id
@@ -71,4 +72,7 @@ def load(
     if device:
         whole.to_device(device)
     predictor._source, predictor._run, predictor._has_head = weights.source, run, weights.has_head
+    if weights.known:
+        known = Known.read(weights.known, weights.source, model.clf_layer.W.shape[1])
+        predictor.known = known
     return predictor

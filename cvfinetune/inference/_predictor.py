@@ -28,12 +28,13 @@ from cvfinetune.data import (
     read_photos,
 )
 from cvfinetune.errors import UserError
+from cvfinetune.features import Known
 from cvfinetune.inference import _scored
 from cvfinetune.inference._export import export
 from cvfinetune.models import Model, infer
 from cvfinetune.options import advises_keywords, advising, in_keywords
 from cvfinetune.runs import Run
-from cvfinetune.tasks import Results
+from cvfinetune.tasks import Classification, Results
 
 _logger = logging.getLogger(__name__)
 _BATCH_PIXELS = 16 * 224 * 224
@@ -49,6 +50,7 @@ class Predictor:
     Attributes:
         model: The Chainer model.
         classifier: The classifier around it, if `load` was given a `classifier_cls`.
+        known: What `fit` stored of its photos, by which unknown ones are told. Otherwise None.
 
     Examples:
         >>> from cvfinetune.models import ModelFactory
@@ -62,6 +64,7 @@ class Predictor:
     def __init__(self, model: Model) -> None:
         self.model = model
         self.classifier: Any = None
+        self.known: Known | None = None
         self._source = model.model_type
         self._run: Run | None = None
         self._has_head = True
@@ -157,7 +160,7 @@ class Predictor:
         advice = " Replace it, or pass --skip_bad_images."
         outputs = self._outputs(paths, skip_bad=skip_bad, advice=advice)
         shown = tqdm(outputs, "scoring", len(paths), leave=False, disable=None)
-        results = results_of(self.model, ((by_path[path], logits) for path, logits in shown))
+        results = results_of(self.model, ((by_path[p], logits) for p, logits in shown), self.known)
         if not (scored := [outcome.path for outcome in results.outcomes]):
             raise UserError(f"None of the photos in {split} can be read.")
         point_out_blank(scored, self.model.preprocessing.value_range)
@@ -263,7 +266,9 @@ class Predictor:
         return self.model.prepare(image)
 
 
-def results_of(model: Model, scored: Iterable[tuple[Photo, np.ndarray]]) -> Results:
+def results_of(
+    model: Model, scored: Iterable[tuple[Photo, np.ndarray]], known: Known | None = None
+) -> Results:
     """From photos and their logits."""
     task, names = model.task, _names_by_row(model)
     rows = {name: row for row, name in names.items()}
@@ -272,7 +277,11 @@ def results_of(model: Model, scored: Iterable[tuple[Photo, np.ndarray]]) -> Resu
         for photo, logits in scored
     ]
     title = f"{model.model_type} at {model.preprocessing.size_name} px"
-    return task.results(title, "", "", list(rows), outcomes, task=task)
+    counts: Any = (
+        np.bincount(known.rows, known.counts) if known and isinstance(task, Classification) else []
+    )
+    learnt = dict(zip(rows, map(int, counts), strict=False))
+    return task.results(title, "", "", list(rows), outcomes, task=task, learnt=learnt)
 
 
 def _names_by_row(model: Model) -> dict[int, str]:

@@ -2,9 +2,11 @@
 
 import contextlib
 import logging
+import os
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
+from pathlib import Path
 from typing import Any
 
 from cvfinetune._storage import RunFolder
@@ -78,6 +80,13 @@ def trained_on(run: Run | None, paths: Sequence[str]) -> list[str]:
     with decoding_threads() as threads:
         digests = threads.map(content_digest, paths)
         return [path for path, digest in zip(paths, digests, strict=True) if digest[:16] in trained]
+
+
+def trained_digests(source: str) -> set[str]:
+    """The first 16 digits of those of the photos that a run has learnt from, if it is one."""
+    folder = RunFolder.around(source)
+    is_run = os.path.isdir(source) or Path(source).absolute() in folder.results()
+    return _trained_digests(Run(folder.path)) if is_run and folder.results() else set()
 
 
 def _trained_digests(run: Run) -> set[str]:

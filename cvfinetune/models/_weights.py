@@ -2,7 +2,7 @@
 
 import logging
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -21,18 +21,22 @@ from cvfinetune.runs import Run
 from cvfinetune.tasks import described_task
 
 _logger = logging.getLogger(__name__)
-_MODEL = "model/"
+_MODEL, _KNOWN = "model/", "known/"
 _WRAPPERS = ("module.", "predictor/")  # PyTorch's DataParallel, and Chainer's Classifier
 
 
 @dataclass
 class Weights:
-    """`arrays` have a classifier's keys, so the model's begin with `model/`."""
+    """`arrays` have a classifier's keys, so the model's begin with `model/`.
+
+    `known` is what `fit` kept of the photos. It fits only these very weights, and no model gets it.
+    """
 
     source: str
     arrays: dict[str, np.ndarray]
     description: dict[str, Any]
     maybe_mirrored: bool = False  # a file that 0.12 trained, which does not say how
+    known: dict[str, np.ndarray] = field(default_factory=dict)
 
     def __fspath__(self) -> str:
         return self.source
@@ -72,8 +76,10 @@ class Weights:
         }
         is_imagenet = any(np.size(arrays.get(key, ())) == 1000 for key in ("fc6/b", "fc8/b"))
         description = archive.meta.get("model") or {}
+        known = _below(arrays, _KNOWN) if archive.meta.get("known") else {}
+        arrays = {k: v for k, v in arrays.items() if not (known and k.startswith(_KNOWN))}
         arrays = _in_classifier(merged(arrays))
-        return cls(str(source), arrays, description, not (description or is_imagenet))
+        return cls(str(source), arrays, description, not (description or is_imagenet), known)
 
     def below(self, prefix: str) -> "Weights":
         """The weights of the model, or the classifier, whose keys begin with `prefix`."""
@@ -208,9 +214,14 @@ def describe(link: chainer.Link) -> dict[str, Any] | None:
     return next((model.description() for _, model in models_in(link)), None)
 
 
-def save_weights(path: str | Path, link: chainer.Link, **meta: Any) -> None:
+def save_weights(
+    path: str | Path, link: chainer.Link, known: Any = None, **meta: Any
+) -> None:
     meta = {"kind": "weights", "model": describe(link), **meta}
-    Archive(merged(state_of(link)), meta).write(Path(path))
+    beside = {_KNOWN + key: array for key, array in (known or {}).items()}
+    Archive(merged(state_of(link)) | beside, meta | {"known": True} if known else meta).write(
+        Path(path)
+    )
 
 
 def _finite(array: np.ndarray) -> bool:

@@ -4,6 +4,7 @@ import dataclasses
 import os
 from typing import Any
 
+from cvfinetune.errors import UserError
 from cvfinetune.options import _values as v
 from cvfinetune.options._checked import Checked, flags_of
 from cvfinetune.options._definition import FLAGS, Options
@@ -19,9 +20,9 @@ _machine = Group("machine and output", Effect.INVOCATION)
 class FitOptions(Checked):
     """The keywords of `cvfinetune.fit`, and its command's flags. None leaves it to the recipe."""
 
-    photos: str = _photos(
+    photos: str | list[str] = _photos(
         None, v.path, "class folders, train/ and val/, or a CSV of path and label",
-        positional=True, required=True, effect=Effect.SOURCE)
+        positional=True, required=True, repeats=True, effect=Effect.SOURCE)
     test: str | None = _photos(
         None, v.path, "class folders or a CSV that is only scored", metavar="PATH",
         effect=Effect.SOURCE)
@@ -41,6 +42,9 @@ class FitOptions(Checked):
     weights: str | None = _recipe(
         None, v.path, "for the backbone, in place of the hub's", metavar="PATH",
         effect=Effect.SOURCE)
+    from_run: str | None = _recipe(
+        None, v.path, "keep this run's classes, without their photos, and add to them",
+        short="--from", metavar="RUN", effect=Effect.SOURCE)
     input_size: int | str | None = _recipe(
         None, v.size, "default: the weights' own", metavar="SIDE")
     framing: str | None = _recipe(
@@ -66,8 +70,17 @@ class FitOptions(Checked):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("photos", "test", "images", "weights"):
+        for name in ("test", "images", "weights", "from_run"):
             vars(self)[name] = getattr(self, name) and os.path.abspath(getattr(self, name))
+        if not self.photos:
+            raise UserError("photos is required.")
+        sources = list(dict.fromkeys(map(os.path.abspath, self.sources)))
+        vars(self)["photos"] = sources if sources[1:] else sources[0]
+
+    @property
+    def sources(self) -> list[str]:
+        """`photos`, as a list."""
+        return [self.photos] if isinstance(self.photos, str) else self.photos
 
     def request(self) -> dict[str, Any]:
         """All that bears on the result, as fit.yml keeps it."""

@@ -7,10 +7,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from cvfinetune.tasks._results import Gallery, Results, Table, percent
+from cvfinetune.errors import first_few
+from cvfinetune.tasks._results import Gallery, Results, Table, expected, percent
 
 NO_CLASS = "(no class)"
 _BINS, _MOST_PHOTOS = 15, 48
+_FEW_PHOTOS = 10  # to learn a class from
 _SHOWN = {"macro_f1": "macro-F1", "top5_accuracy": "top-5 accuracy"}
 
 
@@ -173,6 +175,25 @@ class Evaluation(Results):
                 "as in training. predict names the likeliest class for them."
             )
         return notes
+
+    def _verdict(self, photos: str) -> list[str]:
+        right = sum(outcome.label == outcome.predicted for outcome in self.outcomes)
+        lines = [f"Right on {right:,} of {photos}; {expected(right, len(self.outcomes))}."]
+        if needy := self._needy():
+            lines.append(f"These classes need more photos: {first_few(needy)}.")
+        return lines
+
+    def _needy(self) -> list[str]:
+        """The classes that it gets wrong half as often again as others, then those with few."""
+        least, confusion, weak = min(1 - 1.5 * (1 - self.accuracy), 0.9), self.confusion, {}
+        for name, score in self.per_class.items():
+            if score.recall is not None and score.recall < max(least, 0.6):
+                right = confusion[name, name]
+                words = f"{name} (right on {right:,} of {score.photos:,})"
+                weak[name] = (right + 1) / (score.photos + 2), words
+        few = [(n, name) for name, n in self.learnt.items() if n < _FEW_PHOTOS and name not in weak]
+        scarce = [f"{name} (learnt from only {n})" for n, name in sorted(few)]
+        return [words for _, words in sorted(weak.values())] + scarce
 
     def _unknown_note(self, counts: str) -> str:
         total = sum(self.unknown.values())

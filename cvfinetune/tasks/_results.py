@@ -1,7 +1,7 @@
 """Scores on labelled photos, as plain data that a console, a table and a page can show."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
@@ -50,6 +50,34 @@ class Gallery(NamedTuple):
     photos: Sequence[tuple[str, str, str]]
 
 
+class Doubt(NamedTuple):
+    """A photo's label, and what models that never saw it say. `score` is from 0, sure, to 1."""
+
+    path: str
+    label: Any
+    suggested: Any
+    score: float
+    suspect: bool
+
+
+class LabelReview(NamedTuple):
+    """Which labels may be wrong.
+
+    Attributes:
+        doubts: One for each photo, the most doubtful first.
+        typical: For each class, the paths of a few photos that are.
+        conflicts: For each photo that is there under several labels, each copy's path and label.
+    """
+
+    doubts: list[Doubt]
+    typical: dict[str, list[str]]
+    conflicts: list[list[tuple[str, str]]]
+
+    @property
+    def suspects(self) -> list[Doubt]:
+        return [doubt for doubt in self.doubts if doubt.suspect]
+
+
 @dataclass(frozen=True, repr=False)
 class Results:
     """Print it for a summary; `cvfinetune.report.write_report` makes a page of it.
@@ -68,6 +96,9 @@ class Results:
         trials: What `fit` tried, if the run is one of its.
         trained_on: The paths among the outcomes that the model has learnt from.
         task: The model's.
+        review: Under `fit`, which of the labels that it was given may be wrong.
+        learnt: The number of photos that the model learnt each class from, where that is known.
+        explain: A function from a path and a class to its heatmap, while the model is at hand.
     """
 
     model: str
@@ -81,6 +112,12 @@ class Results:
     trials: list[dict[str, Any]] = field(default_factory=list)
     trained_on: list[str] = field(default_factory=list)
     task: Any = None
+    review: LabelReview | None = None
+    learnt: dict[str, int] = field(default_factory=dict)
+    explain: Callable[[str, str | None], Any] | None = field(default=None, compare=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"explain": None}  # which holds a whole model
 
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("_") and name in (metrics := self.metrics()):
@@ -130,6 +167,19 @@ class Results:
             return None
         return dataclasses.replace(self, outcomes=others, trained_on=[])
 
+    def verdict(self) -> list[str]:
+        """How good the model is, and what would improve it, in sentences that need no training."""
+        if not self.outcomes:
+            return []
+        judged = self.unseen() or self
+        photos = f"{len(judged.outcomes):,} photo{'s' * (len(judged.outcomes) != 1)}"
+        if judged.trained_on:
+            return [f"It has learnt from all {photos}, so they cannot tell how good it is."]
+        return judged._verdict(photos + " that it had not seen" * bool(self.log))
+
+    def _verdict(self, photos: str) -> list[str]:
+        return [f"On {photos}: {', '.join(map(' '.join, self.summary().items()))}."]
+
     def notes(self) -> list[str]:
         """Sentences about photos that are in no score, or count in a special way."""
         notes = []
@@ -155,12 +205,21 @@ class Results:
         return np.array(outputs), np.array(truths)
 
     def __repr__(self) -> str:
-        lines = [str(table), ""] if (table := self.table()) else []
+        lines = [*self.verdict(), "", *([str(table), ""] if (table := self.table()) else [])]
         scores = {"photos scored": str(len(self.outcomes))} | self.summary()
         width = max(18, *map(len, scores))
         return "\n".join(
             [*lines, *self.notes(), *(f"{k:{width}} {v:>7}" for k, v in scores.items())]
         )
+
+
+def expected(right: int, total: int) -> str:
+    """Wilson's 95% interval for a share, in words."""
+    z2 = 1.96**2
+    middle, half = right + z2 / 2, (z2 * (right * (total - right) / total + z2 / 4)) ** 0.5
+    low, high = (max(middle + sign * half, 0) / (total + z2) for sign in (-1, 1))
+    digits = 0 if high - low > 0.02 else 1
+    return f"expect {low:.{digits}%} to {high:.{digits}%}"
 
 
 def percent(share: float | None) -> str:

@@ -59,7 +59,7 @@ def test_given_folders_validate_and_test(album, jobs, caplog):
 def test_only_head_leaves_the_backbone(album, jobs):
     album.fit(album.colours(), only_head=True)
     before, after = jobs.at(".").weights("backbone.npz"), jobs.at("run").weights()
-    changed = [key for key in after if not np.array_equal(before[key], after[key])]
+    changed = [key for key in before if not np.array_equal(before[key], after[key])]
     assert sorted(changed) == ["model/fc/W", "model/fc/b"]
 
 

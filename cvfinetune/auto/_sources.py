@@ -1,0 +1,69 @@
+"""Several folders and tables of labelled photos, read as one."""
+
+import logging
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from cvfinetune.data import Annotations, Photo, Role, path_from, read_photos
+from cvfinetune.errors import UserError
+from cvfinetune.features import content_digest
+from cvfinetune.inference import SET_APART
+from cvfinetune.tasks import names_in
+
+_logger = logging.getLogger(__name__)
+
+
+def read_sources(sources: Sequence[str], needs_table: bool, **choices: Any) -> Annotations:
+    """`choices` are for `read_photos`. Columns are for the sources that have a table."""
+    read: list[Annotations] = []
+    for n, source in enumerate(sources, 1):
+        is_last_hope = needs_table and n == len(sources) and not any(a.tables for a in read)
+        classes = [*choices.get("classes", ()), *(name for a in read for name in a.class_names)]
+        own: Any = choices | {"classes": list(dict.fromkeys(classes)), "needs_table": is_last_hope}
+        read.append(read_photos(source, **own))
+        if len(sources) > 1 and not read[-1].uuids:
+            raise UserError(f"{source} has no photos. Leave it out, or give class folders.")
+    is_set_apart = any(name in SET_APART for a in read for name in a.class_names)
+    if len(read) == 1 and (choices.get("as_released") or not is_set_apart):
+        return read[0]
+    return _joined(read)
+
+
+def _joined(read: list[Annotations]) -> Annotations:
+    first, listed = read[0], list[tuple[Photo, Role]]()
+    earlier: set[tuple[str, Any, Role]] = set()
+    for annotations in read:
+        own = [(photo, role) for role in Role for photo in annotations.photos(role)]
+        own = [pair for pair in own if set(names_in(pair[0].label)).isdisjoint(SET_APART)]
+        keys = [(_content(photo), photo.label, role) for photo, role in own]
+        fresh = [pair for pair, key in zip(own, keys, strict=True) if key not in earlier]
+        if repeated := len(own) - len(fresh):
+            root = annotations.entry.root
+            _logger.info("%s: %d photos are in an earlier source, and count once.", root, repeated)
+        listed += fresh
+        earlier.update(keys)
+    task, root = first.task, first.image_folder
+    learnt = task.names(photo.label for photo, role in listed if role != Role.TEST)
+    names = list(dict.fromkeys([*learnt, *task.names(photo.label for photo, _ in listed)]))
+    rows = {name: row for row, name in enumerate(names)}
+    samples = {
+        str(n): (path_from(root, photo.path), rows.get(photo.label, photo.label), role, photo.group)
+        for n, (photo, role) in enumerate(listed)
+    }
+    whole = Annotations(root, samples, names, task=task)
+    splits = {role: [a.split_names[role] for a in read if role in a.split_names] for role in Role}
+    whole.split_names = {
+        role: " and ".join(dict.fromkeys(splits[role]))
+        for role in (Role.TRAIN, Role.VAL, Role.TEST)
+        if splits[role]
+    }
+    whole.files = [file for annotations in read for file in annotations.files]
+    whole.tables = [table for annotations in read for table in annotations.tables]
+    whole.empty_classes = sorted({n for a in read for n in a.empty_classes} - {*names, *SET_APART})
+    return whole
+
+
+def _content(photo: Photo) -> str:
+    """A file that is missing is reported later, with the other bad ones."""
+    return content_digest(photo.path) if os.access(photo.path, os.R_OK) else str(photo.path)

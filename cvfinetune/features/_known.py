@@ -1,0 +1,212 @@
+"""What a model keeps of its photos: enough to tell unknown ones, and to learn further classes."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from cvfinetune.errors import UserError
+from cvfinetune.features._folds import dealt
+
+EXAMPLES = 32  # at most, for each class
+RUNNER_UP = 0.25  # the share of the second nearest class that counts against the nearest
+
+_MOST_AXES, _MOST_SCORES, _MOST_REPLAYED = 256, 1000, 256
+_FOLDS, _ROUNDS, _SHRINKAGE = 8, 4, 0.6
+
+
+class Likeness(NamedTuple):
+    """How much features are like those of known photos. Higher is more alike.
+
+    It adds two cosines. That to the nearest of `anchors` tells what is far from every class. That
+    to the nearest of `means`, along the `axes` on which the classes differ, tells what falls
+    between similar classes. With few classes those axes say little, so `contrast` is small, or 0.
+    """
+
+    weights: np.ndarray  # (features,)
+    anchors: np.ndarray  # (examples, features), of length 1
+    axes: np.ndarray  # (features, axes)
+    origin: np.ndarray  # (axes,)
+    means: np.ndarray  # (classes, axes), of length 1
+    contrast: float
+
+    def __call__(self, features: np.ndarray) -> np.ndarray:
+        """One number for each row of `features`, which are what the head reads."""
+        nearest = (unit(features * self.weights) @ self.anchors.T).max(1)
+        if not self.contrast:
+            return nearest
+        cosines = unit(features @ self.axes - self.origin) @ self.means.T
+        second, first = np.partition(cosines, -2, axis=1)[:, -2:].T
+        return nearest + self.contrast * (first - RUNNER_UP * second)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Known:
+    """The arrays that are stored with the weights, below `known/`.
+
+    Attributes:
+        examples: Up to 32 for each class: a photo's features, or the mean of several.
+        rows: Each example's class. Under another task, its stratum.
+        counts: The photos that each example stands for.
+        spread: The Cholesky factor of the photos' covariance around their examples, if any differ.
+        weights: How far each feature is trusted.
+        axes: Whitened directions in which the classes' means differ.
+        scores: The `likeness` of photos that had no part in it, in ascending order.
+    """
+
+    examples: np.ndarray
+    rows: np.ndarray
+    counts: np.ndarray
+    spread: np.ndarray
+    weights: np.ndarray
+    axes: np.ndarray
+    scores: np.ndarray
+
+    @classmethod
+    def of(cls, features: np.ndarray, rows: np.ndarray, weights: Any, are_classes: bool) -> Self:
+        """Without `scores`. `rows` are classes, or else strata."""
+        width = features.shape[1]
+        weights = np.broadcast_to(np.float32(weights), width)
+        examples, counts, owners = [], [], []
+        around = np.zeros((width, width), np.float32)
+        for row in np.unique(rows):
+            own = features[rows == row]
+            centres, places = _clusters(own, weights)
+            examples.append(centres)
+            counts.append(np.bincount(places))
+            owners.append(np.full(len(centres), row))
+            if len(own) > len(centres):
+                rest = own - centres[places]
+                around += rest.T @ rest
+        centres, sizes, owned = map(np.concatenate, (examples, counts, owners))
+        means, places = _means(centres, owned, sizes)
+        axes, spread = np.zeros((width, 0)), np.zeros((0, width))
+        if are_classes and len(means) > 2:
+            between = (centres - means[places]) * np.sqrt(sizes, dtype=np.float32)[:, None]
+            within = (around + between.T @ between) / len(features)
+            axes = _axes(means - means.mean(0), within, weights)
+        if are_classes and around.any():
+            around /= len(features) - len(centres)
+            spread = np.linalg.cholesky(around + 1e-4 * around.trace() / width * np.eye(width)).T
+        return cls(
+            *(_narrow(centres), owned.astype(np.int32), sizes.astype(np.int32), _narrow(spread)),
+            *(weights.copy(), axes.astype(np.float32), np.zeros(0, np.float32)),
+        )
+
+    @classmethod
+    def read(cls, arrays: Mapping[str, np.ndarray], source: str, width: int) -> Self:
+        """`width` is the number of features that the head reads."""
+        try:
+            known = cls(**{field.name: arrays[field.name] for field in dataclasses.fields(cls)})
+            shapes = [array.shape for array in known.arrays().values()]
+            n, axes, scores = len(known.rows), known.axes.shape[1], len(known.scores)
+            spread = (len(known.spread) and width, width)
+            fit = [(n, width), (n,), (n,), spread, (width,), (width, axes), (scores,)]
+            is_finite = all(np.isfinite(array).all() for array in known.arrays().values())
+            are_counted = known.rows.dtype.kind == known.counts.dtype.kind == "i"
+            if shapes == fit and is_finite and are_counted and known.counts.min() > 0:
+                return known
+        except (LookupError, TypeError, ValueError):
+            pass
+        raise UserError(f"{source} is damaged: its arrays below known/ do not fit its head.")
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    @functools.cached_property
+    def likeness(self) -> Likeness:
+        examples = self.examples.astype(np.float32)
+        means, places = _means(examples, self.rows, self.counts)
+        anchors = unit((examples + means[places]) * self.weights)  # halfway: one odd photo is noise
+        origin = means.mean(0) @ self.axes
+        contrast = min((len(means) - 2) / 32, 1.25) if self.axes.size and len(means) > 2 else 0.0
+        along = unit(means @ self.axes - origin)
+        return Likeness(self.weights, anchors, self.axes, origin, along, contrast)
+
+    def threshold(self, share: float) -> float:
+        """The likeness below which that share of new photos of known classes falls."""
+        return float(np.quantile(self.scores, share, method="weibull"))
+
+    def with_scores(self, scores: np.ndarray) -> Self:
+        scores = np.sort(scores)
+        if len(scores) > _MOST_SCORES:
+            scores = np.quantile(scores, np.arange(1, _MOST_SCORES + 1) / (_MOST_SCORES + 1))
+        return dataclasses.replace(self, scores=scores.astype(np.float32))
+
+    def replayed(self) -> tuple[np.ndarray, np.ndarray]:
+        """Features that stand in for the photos, and the example that each is drawn around."""
+        totals = np.bincount(self.rows, self.counts)[self.rows]
+        counts = np.ceil(self.counts * np.minimum(_MOST_REPLAYED / totals, 1)).astype(int)
+        owners = np.repeat(np.arange(len(counts)), counts)
+        rng = np.random.default_rng(0)
+        noise = rng.standard_normal((len(owners), len(self.spread)), np.float32)
+        noise = noise @ self.spread.astype(np.float32)
+        noise -= _means(noise, owners, np.ones(len(owners)))[0][owners]
+        return self.examples[owners] + noise, owners
+
+
+def held_out_scores(
+    features: np.ndarray,
+    rows: np.ndarray,
+    groups: np.ndarray,
+    is_learnt: np.ndarray,
+    is_probe: np.ndarray,
+    **how: Any,
+) -> np.ndarray:
+    """Each probe's likeness to the learnt photos of other groups. `how` is for `Known.of`."""
+    folds = dealt(groups, rows, _FOLDS) if (is_probe & is_learnt).any() else is_learnt.astype(int)
+    scores = [np.zeros(0)]
+    for fold in np.unique(folds[is_probe]):
+        others = is_learnt & (folds != fold)
+        # A class with nothing outside the fold would be unknown, which it is not to the model.
+        probes = is_probe & (folds == fold) & np.isin(rows, rows[others])
+        if probes.any() and sum(map(len, scores)) < _MOST_SCORES:
+            known = Known.of(features[others], rows[others], **how)
+            scores.append(known.likeness(features[probes][: 2 * _MOST_SCORES]))
+    if len(scores) == 1 and len(set(groups.tolist())) < len(groups):  # each class is one burst
+        return held_out_scores(features, rows, np.arange(len(rows)), is_learnt, is_probe, **how)
+    return np.concatenate(scores)
+
+
+def unit(rows: np.ndarray) -> np.ndarray:
+    return rows / np.maximum(np.linalg.norm(rows, axis=-1, keepdims=True), 1e-12)
+
+
+def _means(x: np.ndarray, owners: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The weighted mean of each owner's rows, and each row's place among those means."""
+    order = np.argsort(owners, kind="stable")
+    names, starts = np.unique(owners[order], return_index=True)
+    sizes = sizes[order, None].astype(np.float32)
+    sums, totals = (np.add.reduceat(each, starts) for each in (x[order] * sizes, sizes))
+    return sums / totals, np.searchsorted(names, owners)
+
+
+def _clusters(features: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """k-means: the centres, and each photo's."""
+    if len(features) <= EXAMPLES:
+        return features, np.arange(len(features))
+    centres = features[np.linspace(0, len(features) - 1, EXAMPLES).astype(int)]
+    middle = features.mean(0)
+    seen = (features - middle) * weights
+    for _ in range(_ROUNDS):
+        aims = (centres - middle) * weights
+        nearest = (seen @ aims.T - np.square(aims).sum(1) / 2).argmax(1)
+        centres, places = _means(features, nearest, np.ones(len(features)))
+    return centres, places
+
+
+def _axes(means: np.ndarray, covariance: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Those of linear discriminant analysis, for centred means."""
+    variance = np.mean(np.diag(covariance) * weights**2) + 1e-2 * np.mean(means**2) + 1e-12
+    shrunk = (1 - _SHRINKAGE) * covariance + _SHRINKAGE * np.diag(variance / weights**2)
+    solved = np.linalg.solve(shrunk, means.T)
+    lengths, turns = np.linalg.eigh(means.astype(np.float64) @ solved)
+    kept = np.flatnonzero(lengths > 1e-6 * lengths[-1])[-_MOST_AXES:]
+    return solved @ turns[:, kept] / np.sqrt(lengths[kept])
+
+
+def _narrow(array: np.ndarray) -> np.ndarray:
+    fits = 1e-2 < np.abs(array).max(initial=0) < np.finfo(np.float16).max
+    return array.astype(np.float16 if fits else np.float32)
