@@ -6,10 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from cvfinetune.data import Annotations, Photo, Role, path_from, read_photos
-from cvfinetune.errors import UserError
 from cvfinetune.features import content_digest
-from cvfinetune.inference import SET_APART
-from cvfinetune.tasks import names_in
 
 _logger = logging.getLogger(__name__)
 
@@ -23,11 +20,8 @@ def read_sources(sources: Sequence[str], needs_table: bool, **choices: Any) -> A
         own: Any = choices | {"classes": list(dict.fromkeys(classes)), "needs_table": is_last_hope}
         read.append(read_photos(source, **own))
         if len(sources) > 1 and not read[-1].uuids:
-            raise UserError(f"{source} has no photos. Leave it out, or give class folders.")
-    is_set_apart = any(name in SET_APART for a in read for name in a.class_names)
-    if len(read) == 1 and (choices.get("as_released") or not is_set_apart):
-        return read[0]
-    return _joined(read)
+            _logger.warning("%s has no labelled photos.", source)
+    return _joined(read) if read[1:] else read[0]
 
 
 def _joined(read: list[Annotations]) -> Annotations:
@@ -35,7 +29,6 @@ def _joined(read: list[Annotations]) -> Annotations:
     earlier: set[tuple[str, Any, Role]] = set()
     for annotations in read:
         own = [(photo, role) for role in Role for photo in annotations.photos(role)]
-        own = [pair for pair in own if set(names_in(pair[0].label)).isdisjoint(SET_APART)]
         keys = [(_content(photo), photo.label, role) for photo, role in own]
         fresh = [pair for pair, key in zip(own, keys, strict=True) if key not in earlier]
         if repeated := len(own) - len(fresh):
@@ -60,7 +53,7 @@ def _joined(read: list[Annotations]) -> Annotations:
     }
     whole.files = [file for annotations in read for file in annotations.files]
     whole.tables = [table for annotations in read for table in annotations.tables]
-    whole.empty_classes = sorted({n for a in read for n in a.empty_classes} - {*names, *SET_APART})
+    whole.empty_classes = sorted({n for a in read for n in a.empty_classes} - set(names))
     return whole
 
 

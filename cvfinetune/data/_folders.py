@@ -21,6 +21,8 @@ _IMAGE_SUFFIXES = (
 )
 _CLUTTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini"}
 _CLUTTER |= {"lost+found", "system volume information"}
+# What `predict --sort_into` puts beside the classes.
+UNSURE, UNKNOWN, GALLERY = "_unsure", "_unknown", "gallery.html"
 
 
 def find_images(path: str | os.PathLike[str]) -> Iterator[str]:
@@ -33,7 +35,7 @@ def find_images(path: str | os.PathLike[str]) -> Iterator[str]:
     for name in Folder(Path(given)).walk():
         if is_image(name):
             yield os.path.join(given, os.path.normpath(name))
-        else:
+        elif os.path.basename(name) != GALLERY:
             others.append(name)
     if others:
         logger.warning("%s: left out what has no image suffix: %s.", given, first_few(others))

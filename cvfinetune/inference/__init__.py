@@ -3,7 +3,6 @@
 from cvfinetune.inference._loading import load
 from cvfinetune.inference._predictor import Predictor, results_of
 from cvfinetune.inference._scored import by_acquaintance, split_to_score, trained_digests
-from cvfinetune.inference._sorting import SET_APART
 from cvfinetune.tasks import Evaluation, Prediction
 
 __all__ = ["Evaluation", "Prediction", "Predictor", "load"]

@@ -214,9 +214,7 @@ def describe(link: chainer.Link) -> dict[str, Any] | None:
     return next((model.description() for _, model in models_in(link)), None)
 
 
-def save_weights(
-    path: str | Path, link: chainer.Link, known: Any = None, **meta: Any
-) -> None:
+def save_weights(path: str | Path, link: chainer.Link, known: Any = None, **meta: Any) -> None:
     meta = {"kind": "weights", "model": describe(link), **meta}
     beside = {_KNOWN + key: array for key, array in (known or {}).items()}
     Archive(merged(state_of(link)) | beside, meta | {"known": True} if known else meta).write(
