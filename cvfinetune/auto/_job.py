@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import hashlib
 import json
 import timeit
 from pathlib import Path
@@ -13,14 +12,15 @@ import numpy as np
 
 from cvfinetune._console import show
 from cvfinetune._seeding import Stream, seed_globals
-from cvfinetune._storage import Kind, RunFolder, state_of, write_text, write_yaml
+from cvfinetune._storage import Kind, RunFolder, write_text, write_yaml
 from cvfinetune._text import read_text
 from cvfinetune.auto._budget import Budget, usual_allowance
 from cvfinetune.auto._collection import Collection
 from cvfinetune.auto._folds import Folds
+from cvfinetune.auto._insight import Insight
 from cvfinetune.auto._looks import Looks, own_features, reader
 from cvfinetune.auto._plan import Ladder, Plan
-from cvfinetune.auto._record import Record
+from cvfinetune.auto._record import Record, backbone_digest
 from cvfinetune.auto._results import remove_trial_weights, write_results
 from cvfinetune.auto._search import Search
 from cvfinetune.auto._shape import Shapes
@@ -72,14 +72,14 @@ class Job:
         if not photos.given_val:
             check_divisible(photos.photos, photos.task)
         plan = dataclasses.asdict(self._new_plan(started))
-        digests = photos.fingerprint(), _digest(self._model)
+        digests = photos.fingerprint(), backbone_digest(self._model)
         return Record(
             asked.request(), *digests, self._model.model_type, plan, photos.selected_by, reading=2
         )
 
     def checked(self, record: Record) -> Record:
         record.check("photos", self._photos.fingerprint())
-        record.check("backbone", _digest(self._model))
+        record.check("backbone", backbone_digest(self._model))
         return dataclasses.replace(record, request=self._asked.request())
 
     def carry_out(self, record: Record, folder: RunFolder, command: str) -> None:
@@ -117,8 +117,10 @@ class Job:
             record.tried.append(candidate.summary())
             record.chosen = search.best.name
             record.write(folder.recipe)
+            if not candidate.folder:  # the head, whose features have learnt from no label
+                insight = Insight(model, photos, candidate.features)
         show(f"Chose {search.best.trained}.")
-        write_results(folder, model, search.best, photos, search.best.scored, progress)
+        write_results(folder, model, search.best, photos, insight, progress)
         remove_trial_weights(folder)
 
     def _new_plan(self, started: float) -> Plan:
@@ -140,7 +142,7 @@ class Job:
             model = self._other_backbone(str(plan.model_type))
         look = {
             "size": sides(plan.input_size),
-            "framing": plan.framing or model.preprocessing.framing,
+            "framing": plan.framing or self._asked.framing or model.preprocessing.framing,
         }
         model.preprocessing = dataclasses.replace(self._model.preprocessing, **look)
         if plan.allowance:
@@ -210,15 +212,5 @@ def _backbone(asked: FitOptions, photos: Collection, value_range: ValueRange | N
     )
     if asked.plain_head:
         model.use_plain_head()
-    framing = asked.framing or model.preprocessing.framing
-    model.preprocessing = dataclasses.replace(model.preprocessing, framing=framing)
     model.class_names, model.task = list(photos.class_names), photos.task
     return model
-
-
-def _digest(model: Model) -> str:
-    digest = hashlib.sha256()
-    for key, array in sorted(state_of(model).items()):
-        if not key.startswith(f"{model.clf_layer_name}/"):
-            digest.update(array.tobytes())
-    return digest.hexdigest()[:16]

@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import json
-from typing import Any
+from itertools import compress
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,16 +12,34 @@ from cvfinetune import kernels
 from cvfinetune._console import show
 from cvfinetune._storage import RunFolder, write_text, write_yaml
 from cvfinetune.auto._collection import Collection
+from cvfinetune.auto._insight import Insight
 from cvfinetune.auto._search import Candidate
 from cvfinetune.data import Photo, write_photos
-from cvfinetune.features import Features
+from cvfinetune.features import Features, Known
 from cvfinetune.finetuner import write_photo_record
-from cvfinetune.inference import results_of
+from cvfinetune.inference import OUT_OF_FOLD, results_of, write_out_of_fold
 from cvfinetune.kernels import arithmetic
 from cvfinetune.models import Classifier, Model, infer, save_weights
 from cvfinetune.report import write_report, write_scores
 from cvfinetune.runs import Run
-from cvfinetune.tasks import Results
+from cvfinetune.tasks import LabelReview, Results, Score
+
+
+class Finished(NamedTuple):
+    """What is known of the model that is kept.
+
+    Attributes:
+        is_val: Marks the photos of `score`.
+        trial: Its run, if it had one.
+        is_learnt: Marks those that it has learnt from, if the score is out of fold.
+    """
+
+    score: Score
+    is_val: np.ndarray
+    review: LabelReview
+    known: Known
+    trial: RunFolder | None
+    is_learnt: np.ndarray | None = None
 
 
 def write_results(
@@ -28,45 +47,60 @@ def write_results(
     model: Model,
     chosen: Candidate,
     photos: Collection,
-    is_val: np.ndarray,
+    insight: Insight,
     progress: bool,
 ) -> None:
-    """Make `model` the chosen one, calibrated. Then score it, and save it."""
+    """Make `model` the chosen one, and save it."""
     chosen.weights.load_into(model, keep_head=True)
-    validated = [photo for photo, val in zip(photos.photos, is_val, strict=True) if val]
-    score = chosen.score
+    score, is_val = chosen.score, chosen.scored
     if arithmetic().precision != "fp32" and not chosen.is_out_of_fold:
-        logits = _logits(model, validated, progress)
+        logits = _logits(model, list(compress(photos.photos, is_val)), progress)
         score = photos.task.score(logits, photos.targets[is_val], photos.is_unequal)
+    known = insight.known(model, chosen.features, chosen.learnt, is_val | (not chosen.folder))
+    is_learnt = chosen.learnt if chosen.is_out_of_fold else None
+    finished = Finished(score, is_val, insight.review, known, chosen.folder, is_learnt)
+    write_run(folder, model, photos, finished, progress)
+
+
+def write_run(
+    folder: RunFolder, model: Model, photos: Collection, finished: Finished, progress: bool
+) -> None:
+    """Calibrate the model, score it and save it."""
+    score, is_val, review, known, trial, is_learnt = finished
+    validated = list(compress(photos.photos, is_val))
     model.task = score.task
     for param in model.clf_layer.params():  # so that every reader of the weights is calibrated
         param.array /= score.temperature
-    trained = [photo for photo, val in zip(photos.photos, is_val, strict=True) if not val]
+    trained = list(compress(photos.photos, ~is_val if is_learnt is None else is_learnt))
     write_photo_record(folder, trained, validated, photos.test)
+    if is_learnt is not None:
+        write_out_of_fold(folder, model, validated, score.logits)
     write_photos(folder.validation, validated, photos.class_names)
-    results, metrics = _scored("val", model, validated, score.logits, photos)
-    log = (
-        Run(chosen.folder.path).log if chosen.folder else [{"epoch": 0, "iteration": 0, **metrics}]
-    )
+    results, metrics = _scored("val", model, validated, score.logits, photos, known)
+    log = Run(trial.path).log if trial else [{"epoch": 0, "iteration": 0, **metrics}]
     write_text(folder.log, json.dumps(log, indent=4))
 
-    about: dict[str, Any] = {"photos": "the validation split"}
+    about: dict[str, Any] = {"photos": "the validation split" if is_learnt is None else OUT_OF_FOLD}
     if photos.test:
         logits = _logits(model, photos.test, progress)
-        results, of_test = _scored("test", model, photos.test, logits, photos)
+        results, of_test = _scored("test", model, photos.test, logits, photos, known)
         metrics |= of_test
         about = {"photos": photos.test_name, "unknown": photos.unknown}
         about["trained_on"] = photos.trained_on
     about |= {"weights": str(folder.final), "log": log, "trials": Run(folder.path).trials}
-    results = dataclasses.replace(results, unreadable=photos.unreadable, **about)
+    results = dataclasses.replace(results, unreadable=photos.unreadable, review=review, **about)
     write_yaml(folder.evaluation, metrics)
     write_scores(results, folder)
     write_report(results, folder.report, overwrite=True)  # the guard has seen it
     # Last, because it is what marks a run as finished.
     position = {name: log[-1][name] for name in ("epoch", "iteration")}
-    save_weights(folder.final, Classifier(model), temperature=score.temperature, **position)
+    save_weights(
+        folder.final, Classifier(model), known.arrays(), temperature=score.temperature, **position
+    )
     scores = ", ".join(map(" ".join, results.summary().items()))
-    show("\n".join([*results.notes(), f"{'Test' if photos.test else 'Validation'}: {scores}"]))
+    kind = "Validation" if is_learnt is None else "Cross-validation"
+    scores = f"{'Test' if photos.test else kind}: {scores}"
+    show("\n".join([*results.verdict(), *results.notes(), scores]))
 
 
 def remove_trial_weights(folder: RunFolder) -> None:
@@ -88,10 +122,15 @@ def _logits(model: Model, photos: list[Photo], progress: bool) -> np.ndarray:
 
 
 def _scored(
-    split: str, model: Model, scored: list[Photo], logits: np.ndarray, among: Collection
+    split: str,
+    model: Model,
+    scored: list[Photo],
+    logits: np.ndarray,
+    among: Collection,
+    known: Known,
 ) -> tuple[Results, dict[str, float]]:
     """Also their metrics, as a log names them."""
-    results = results_of(model, zip(scored, logits, strict=True))
+    results = results_of(model, zip(scored, logits, strict=True), known)
     loss = float(model.task.photo_losses(logits, among.encoded(scored)).mean())
     metrics = results.metrics() | {"loss": loss}
     return results, {f"{split}/main/{k}": v for k, v in metrics.items() if v is not None}

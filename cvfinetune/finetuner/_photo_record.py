@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections import Counter
 
 from cvfinetune._storage import RunFolder, write_text, write_yaml
 from cvfinetune.data import Photo, decoding_threads
@@ -13,7 +14,8 @@ def write_photo_record(
 ) -> None:
     with decoding_threads() as threads:
         trained, validated, tested = (list(threads.map(_row, p)) for p in (train, val, test))
-    splits = {"all": trained + validated + tested, "val": validated, "test": tested}
+    everything = (Counter(trained) | Counter(validated)).elements()  # out of fold, a photo is both
+    splits = {"all": list(everything) + tested, "val": validated, "test": tested}
     record = {name: _digest(rows) for name, rows in splits.items()}
     write_yaml(folder.photos, record | {"val_count": len(val), "test_count": len(test)})
     write_text(folder.trained, "".join(sorted(f"{content[:16]}\n" for content, _ in trained)))

@@ -19,6 +19,7 @@ HEAD_INITIALIZER = chainer.initializers.Normal(0.01)
 # Over a whole map there is no padding, which is all that sets the three averages apart.
 _POOLINGS = ("g_avg", "avg", "tf_avg", "max")
 PRETRAINED_POOLING = "pretrained"  # for a model that has more than one of its own
+_MAXIMUM_WEIGHT = 0.5
 _OUTPUTS = ("map", "tokens", "vector")
 
 
@@ -90,8 +91,8 @@ class Model(chainer.Chain):
     attention_layers: ClassVar[tuple[str, ...]] = ()
     """The names of its attention's linear links, which `--lora` adapts by default."""
 
-    feature_weights: Any = 1.0
-    """How far a solved head is to trust its pooling: a number, or one for each feature."""
+    pooling_weights: Any = 1.0
+    """How far a solved head is to trust what its pooling gives: a number, or one for each."""
 
     with_maximum = False
 
@@ -152,6 +153,14 @@ class Model(chainer.Chain):
         if self.stages()[-2].run != self.global_pool or self.pooling == "max":
             return 0
         return (self.clf_layer.in_size or 0) // (1 + self.with_maximum)
+
+    @property
+    def feature_weights(self) -> Any:
+        """`pooling_weights`, and then those of the maxima if the head reads them."""
+        if not self.with_maximum:
+            return self.pooling_weights
+        own = np.broadcast_to(self.pooling_weights, self.clf_layer.in_size - self.maximum_width)
+        return np.r_[own, np.full(self.maximum_width, _MAXIMUM_WEIGHT)]
 
     def set_maximum(self, wanted: bool) -> None:
         """Let a fresh head read each channel's maximum over the image, after the usual pooling.
