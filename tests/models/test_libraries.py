@@ -6,6 +6,7 @@ both libraries, further tests ask them directly.
 
 import json
 import os
+import re
 import subprocess
 import time
 from pathlib import Path
@@ -118,6 +119,33 @@ def test_published_weights_give_the_outputs_and_gradients_of_the_library(hub_id,
         # Some are zero but for rounding, such as that of the keys' bias.
         scale = max(np.abs(theirs[path]).max(), 1e-3 * largest)
         assert np.abs(gradient - theirs[path]).max() <= 1e-4 * scale, path
+
+
+def test_every_size_that_timm_registers_has_its_shapes_and_outputs(ask, tmp_path, monkeypatch):
+    def untouched(initializer, shape, *args, **kwargs):
+        return np.zeros(shape, np.float32)  # takes no memory, of which the largest need gigabytes
+
+    monkeypatch.setattr(chainer.initializers, "generate_array", untouched)
+    other_kinds = r"_cc_|_b\d_pruned|efficientnet_(x|h)_|_(gn|g8|g16|ln|evos|blur)|^gc_"
+    for name, theirs in json.loads(ask("registered")).items():
+        (folder := tmp_path / name).mkdir()
+        config = CASES["test_efficientnet"]["config"] | {"architecture": name, "model_args": {}}
+        (folder / "config.json").write_text(json.dumps(config))
+        if re.search(other_kinds, name):
+            with pytest.raises(UserError, match="not supported"):
+                ModelFactory.new(str(folder))
+            continue
+        model = ModelFactory.new(str(folder), n_classes=4)
+        shapes = theirs["shapes"].items()
+        adapted = model.adapt_to({key: np.zeros(shape, np.float32) for key, shape in shapes})
+        for path, param in model.namedparams():
+            assert adapted[path[1:]].shape == param.shape, (name, path)
+        assert not [key for key in adapted if "." in key], name
+        if theirs["y"]:
+            arrays = {key: tensor(key, shape) for key, shape in shapes}
+            safetensors.numpy.save_file(arrays, folder / "model.safetensors")
+            assert_close(predict(load(folder), images(64, 75)[:1]), np.array(theirs["y"]), name)
+            (folder / "model.safetensors").unlink()
 
 
 def trained(tmp_path, name):

@@ -3,6 +3,7 @@
 python libraries.py record tests/models/libraries.json   small models, and a few of their numbers
 python libraries.py run FOLDER_OR_ID... OUT              outputs and gradients in full
 python libraries.py predict PHOTO FOLDER...              logits, by the folder's own preprocessing
+python libraries.py registered                           timm's shapes, and small models' logits
 """
 
 import json
@@ -179,5 +180,23 @@ def predict(photo, *folders):
     print(json.dumps(found))
 
 
+def registered():
+    import timm
+    import torch
+
+    found = {}
+    for name in timm.list_models(["*convnext*", "*efficientnet*", "*mobilenetv3*", "tinynet*"]):
+        with torch.device("cpu" if "pruned" in name else "meta"):
+            model = timm.create_model(name, num_classes=4).eval()
+        shapes = {key: tuple(array.shape) for key, array in model.state_dict().items()}
+        found[name] = {"shapes": shapes, "y": None}
+        if sum(p.numel() for p in model.parameters()) < 9e6:
+            state = {key: torch.from_numpy(tensor(key, shape)) for key, shape in shapes.items()}
+            model.load_state_dict(state, assign=True)
+            found[name]["y"] = model(torch.from_numpy(images(64, 75)[:1])).tolist()
+    print(json.dumps(found))
+
+
 if __name__ == "__main__":
-    {"record": record, "run": run, "predict": predict}[sys.argv[1]](*sys.argv[2:])
+    commands = {"record": record, "run": run, "predict": predict, "registered": registered}
+    commands[sys.argv[1]](*sys.argv[2:])
