@@ -58,7 +58,10 @@ nav:
       - outputs.md
       - models.md
       - transformers.md
+      - pytorch.md
       - groups.md
+      - lora.md
+      - augmentation.md
       - schedules.md
       - checkpoints.md
       - cache.md
