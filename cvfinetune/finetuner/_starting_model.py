@@ -70,8 +70,8 @@ def set_input(
         )
         if options.given("pooling"):
             model.set_pooling(options.pooling)
-        elif not keep_head and model.pooling == "pretrained":  # so that it can go back to PyTorch
-            model.use_plain_head()
+        elif not keep_head and (options.plain_head or model.pooling == "pretrained"):
+            model.use_plain_head()  # so that it can go back to PyTorch
 
 
 def side(size: Any, model: Model, inferred: Any) -> Any:

@@ -1,6 +1,7 @@
 """The way back to PyTorch: a model as the folder that timm or transformers loads."""
 
 import json
+import logging
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from cvfinetune.models._published import architecture_in, published_class
 from cvfinetune.models._weights import Weights
 from cvfinetune.preprocessing import Preprocessing
 
+_logger = logging.getLogger(__name__)
 _TOLERANCE = 1e-4
 _TIMM_ENDS = {  # timm has to know these layers to load the model for other classes or channels
     "first_conv": ("conv1", "conv_stem", "stem.0", "patch_embed.proj"),
@@ -36,6 +38,12 @@ def hub_files(model: Model) -> dict[str, bytes]:
     preprocessing = model.preprocessing
     if preprocessing.mirror or preprocessing.channel_order != "RGB":
         raise UserError(f"Neither library prepares mirrored or BGR images. {_OTHER_WAY}")
+    if preprocessing.value_range:
+        _logger.warning(
+            "Neither library knows a value range. Before its preprocessing, scale photos of more "
+            "than 8 bits so that %g becomes 0 and %g becomes 255.",
+            *preprocessing.value_range,
+        )
     given = model.class_names or [None] * model.n_classes
     names = [f"LABEL_{row}" if name is None else name for row, name in enumerate(given)]
     config["problem_type"] = PROBLEM_TYPES[model.task.name]

@@ -40,6 +40,10 @@ def check_combinations(options: Any) -> None:
         raise UserError("--warm_up ends by training all layers, --only_head never does. Give one.")
     if options.lora and options.only_head:
         raise UserError("--lora trains adapters and the head, --only_head does not. Give one.")
+    if options.load_parts or (options.load and not options.headless):
+        refuse_unused("on a head that is kept. Start from --weights instead", "plain_head")
+    if options.given("pooling"):
+        refuse_unused("beside --pooling", "plain_head")
     if not options.lora:
         refuse_unused("without --lora", "lora_targets")
     if options.update_size and options.update_size % options.batch_size:

@@ -83,6 +83,7 @@ class Options(Checked):
         "g_avg",
         v.OneOf(("g_avg", "avg", "tf_avg", "max", "pretrained"), left_out=("cbil", "alpha")),
         "of the last map; the first three are its mean, and pretrained is CLIP's or SigLIP's own")
+    plain_head: bool = _model.switch("pool as the backbone's library does, for export --format hub")
     prepare_type: str = _model(
         "model", v.OneOf(("model", "custom", "chainercv2"), left_out=("tf",)), "preprocessing")
     swap_channels: bool = _model.switch("feed BGR")
