@@ -117,5 +117,6 @@ def test_a_gpu_trains_as_the_cpu_does(jobs, name):
     ours, theirs = jobs.train(flags, "-g 0 --precision fp32"), jobs.train(flags)
     for key, array in theirs.weights().items():
         np.testing.assert_allclose(ours.weights()[key], array, 1e-3, 1e-4, err_msg=key)
-    mixed = jobs.train(flags, "-g 0 --precision mixed --drop_path 0.2")
+    dropping = "--drop_path 0.2" if ours.tuner.model.residual_blocks() else ""
+    mixed = jobs.train(flags, dropping, "-g 0 --precision mixed")
     assert np.isfinite(mixed.log[-1]["val/main/loss"])
