@@ -9,7 +9,17 @@ from cvfinetune.data._config import DataConfig, DatasetEntry
 from cvfinetune.data._contrast import find_value_range, point_out_blank, read_stretched
 from cvfinetune.data._dataset import ImageDataset, is_built_in
 from cvfinetune.data._decoding import Snapshot, read_image
-from cvfinetune.data._folders import GALLERY, UNKNOWN, UNSURE, find_images
+from cvfinetune.data._folders import (
+    CLASS_NAMES,
+    GALLERY,
+    UNKNOWN,
+    UNSURE,
+    class_names_in,
+    find_images,
+    images_below,
+    is_hidden,
+    is_image,
+)
 from cvfinetune.data._images import check_images, decoding_threads, skipped_images
 from cvfinetune.data._loader import Loader
 from cvfinetune.data._reading import (

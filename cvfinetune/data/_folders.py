@@ -1,6 +1,7 @@
 """Folders as a person sees them: without clutter, and without what our commands wrote there."""
 
 import contextlib
+import json
 import logging
 import os
 import unicodedata
@@ -23,6 +24,7 @@ _CLUTTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "d
 _CLUTTER |= {"lost+found", "system volume information"}
 # What `predict --sort_into` puts beside the classes.
 UNSURE, UNKNOWN, GALLERY = "_unsure", "_unknown", "gallery.html"
+CLASS_NAMES = ".cvfinetune-classes"  # for those that cannot be a folder's name
 
 
 def find_images(path: str | os.PathLike[str]) -> Iterator[str]:
@@ -39,6 +41,27 @@ def find_images(path: str | os.PathLike[str]) -> Iterator[str]:
             others.append(name)
     if others:
         logger.warning("%s: left out what has no image suffix: %s.", given, first_few(others))
+
+
+def images_below(folder: Path) -> list[Path]:
+    """As `find_images`, without a word about other files."""
+    return [folder / name for name in Folder(folder).walk() if is_image(name)]
+
+
+def class_names_in(folder: Path) -> dict[str, str]:
+    """The class that each folder stands for, where `predict --sort_into` had to rename it."""
+    path = folder / CLASS_NAMES
+    try:
+        names = json.loads(path.read_bytes()) if os.path.isfile(path) else {}
+        return {place: str(name) for place, name in names.items()}
+    except (OSError, ValueError, AttributeError):
+        raise UserError(
+            f"{path} is damaged. Remove it, and the folders name the classes."
+        ) from None
+
+
+def is_hidden(name: str) -> bool:
+    return name[0] == "." or name.lower() in _CLUTTER
 
 
 def is_image(name: str) -> bool:
@@ -113,7 +136,7 @@ class Folder:
                 kinds = {
                     e.name: os.path.isdir(e) if e.is_symlink() else e.is_dir()
                     for e in entries
-                    if e.name[0] != "." and e.name.lower() not in _CLUTTER
+                    if not is_hidden(e.name)
                 }
         except OSError as error:
             raise UserError(f"Cannot read {self.path}: {error.strerror}.") from error

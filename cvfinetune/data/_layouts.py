@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from cvfinetune.data._annotations import Role, path_from
 from cvfinetune.data._config import DatasetEntry
-from cvfinetune.data._folders import GALLERY, UNKNOWN, UNSURE, Folder, is_image
+from cvfinetune.data._folders import GALLERY, UNKNOWN, UNSURE, Folder, class_names_in, is_image
 from cvfinetune.data._labels import Meaning
 from cvfinetune.data._locating import ADVICE, Search, spread
 from cvfinetune.data._split_names import is_plain, role_of
@@ -148,6 +148,7 @@ class Reader:
             raise UserError(f"{self._root.path} has images that are in no class folder: {loose}.")
         listing = Listing(names={role: [folder.place if label is None else folder.name]})
         left_out = [] if label else [name for name in folder.files if name != GALLERY]
+        renamed = class_names_in(folder.path)
         for inner in [folder] if label else folder.folders:
             names, start = list(inner.walk()), f"{folder.place}/{inner.path.name}"
             if inner.name in (UNSURE, UNKNOWN) and not (label or self._as_released):
@@ -155,10 +156,8 @@ class Reader:
                     listing.notes.append(f"{inner.path}: left out, being set apart ({count:,}).")
                 continue
             start = folder.place if label else start
-            listing.class_folders.add(label or inner.name)
-            listing.photos += [
-                Listed(f"{start}/{n}", label or inner.name, role) for n in names if is_image(n)
-            ]
+            listing.class_folders.add(own := label or renamed.get(inner.name, inner.name))
+            listing.photos += [Listed(f"{start}/{n}", own, role) for n in names if is_image(n)]
             left_out += [f"{inner.name}/{name}" for name in names or [""] if not is_image(name)]
         if left_out:
             listing.notes.append(

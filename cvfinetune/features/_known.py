@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Mapping
+from statistics import NormalDist
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -73,7 +74,7 @@ class Known:
         around = np.zeros((width, width), np.float32)
         for row in np.unique(rows):
             own = features[rows == row]
-            centres, places = _clusters(own, weights)
+            centres, places = clusters(own, weights)
             examples.append(centres)
             counts.append(np.bincount(places))
             owners.append(np.full(len(centres), row))
@@ -106,7 +107,7 @@ class Known:
             fit = [(n, width), (n,), (n,), spread, (width,), (width, axes), (scores,)]
             is_finite = all(np.isfinite(array).all() for array in known.arrays().values())
             are_counted = known.rows.dtype.kind == known.counts.dtype.kind == "i"
-            if shapes == fit and is_finite and are_counted and known.counts.min() > 0:
+            if shapes == fit and is_finite and are_counted and scores and known.counts.min() > 0:
                 return known
         except (LookupError, TypeError, ValueError):
             pass
@@ -127,7 +128,16 @@ class Known:
 
     def threshold(self, share: float) -> float:
         """The likeness below which that share of new photos of known classes falls."""
-        return float(np.quantile(self.scores, share, method="weibull"))
+        lowest = self.quantiles(share)
+        if share * (len(self.scores) + 1) >= 1:
+            return float(lowest)
+        # Too few photos were scored to see so small a share, so a normal curve has to tell.
+        deviation = self.scores.std(ddof=1) if len(self.scores) > 1 else 0.0
+        return float(min(lowest, self.scores.mean() + deviation * NormalDist().inv_cdf(share)))
+
+    def quantiles(self, shares: Any) -> Any:
+        """A new photo's likeness falls into each gap between the scores with the same chance."""
+        return np.quantile(self.scores, shares, method="weibull")
 
     def with_scores(self, scores: np.ndarray) -> Self:
         scores = np.sort(scores)
@@ -183,7 +193,7 @@ def _means(x: np.ndarray, owners: np.ndarray, sizes: np.ndarray) -> tuple[np.nda
     return sums / totals, np.searchsorted(names, owners)
 
 
-def _clusters(features: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def clusters(features: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """k-means: the centres, and each photo's."""
     if len(features) <= EXAMPLES:
         return features, np.arange(len(features))

@@ -11,6 +11,7 @@ from cvfinetune.tasks._classification import (
 )
 from cvfinetune.tasks._heads import Head, Heads, Regularisation
 from cvfinetune.tasks._multi_label import BinaryCrossEntropy, LabelPrediction, MultiLabel
+from cvfinetune.tasks._predictions import Answered, Displayed
 from cvfinetune.tasks._regression import Regression, SquaredError, ValuePrediction
 from cvfinetune.tasks._results import Doubt, Gallery, LabelReview, Plot, Results, Table, percent
 from cvfinetune.tasks._score import Score

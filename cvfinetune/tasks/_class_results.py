@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from cvfinetune.errors import first_few
-from cvfinetune.tasks._results import Gallery, Results, Table, expected, percent
+from cvfinetune.tasks._predictions import Answered
+from cvfinetune.tasks._results import Case, Gallery, Results, Table, expected, percent
 
 NO_CLASS = "(no class)"
 _BINS, _MOST_PHOTOS = 15, 48
@@ -17,7 +18,7 @@ _SHOWN = {"macro_f1": "macro-F1", "top5_accuracy": "top-5 accuracy"}
 
 
 @dataclass(frozen=True)
-class Prediction:
+class Prediction(Answered):
     """The likeliest classes of one image, best first. An image in memory has no `path`.
 
     It is `unsure` if the best class's probability is below the `min_confidence` asked for.
@@ -37,6 +38,16 @@ class Prediction:
     def probability(self) -> float:
         """That of the likeliest class."""
         return self.probabilities[0]
+
+    @property
+    def sureness(self) -> float:
+        return self.probability
+
+    def folders(self) -> list[str]:
+        return [self.label]
+
+    def words(self) -> list[str]:
+        return [f"{label} {probability:.0%}" for _, label, probability in self.rows()]
 
     def rows(self) -> Iterator[tuple[Any, ...]]:
         """Its rows in `predict --csv`, without the path."""
@@ -154,7 +165,12 @@ class Evaluation(Results):
     def galleries(self) -> list[Gallery]:
         mistakes = [outcome for outcome in self.outcomes if outcome.label != outcome.predicted]
         photos = [
-            (o.path, o.label, f"taken for {o.predicted or NO_CLASS} ({o.probability:.0%})")
+            Case(
+                o.path,
+                o.label,
+                f"taken for {o.predicted or NO_CLASS} ({o.probability:.0%})",
+                o.predicted,
+            )
             for o in sorted(mistakes, key=lambda o: o.label_probability)[:_MOST_PHOTOS]
         ]
         text = (

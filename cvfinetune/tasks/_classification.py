@@ -217,6 +217,25 @@ class Classification(Task):
         of_winner, of_label = shares[[winner, truth]].tolist()
         return Outcome(path, names[truth], names.get(winner), of_winner, of_label, in_top5)
 
+    def evidence(self, logits: np.ndarray) -> np.ndarray:
+        return logits - logits.mean(-1, keepdims=True)
+
+    def doubts(
+        self, logits: np.ndarray, encoded: np.ndarray, names: Sequence[str]
+    ) -> tuple[np.ndarray, list[Target]]:
+        """A share of the labels is wrong at random. It is estimated along with the temperature."""
+        logits, own = logits.astype(np.float64), (np.arange(len(encoded)), encoded)
+        logits /= temperature(logits, encoded, 1 / (len(encoded) + 2))
+        fits = []
+        for sharpness in (1, 1.2, 1.4, 1.7, 2):
+            logs = log_softmax(logits * sharpness)
+            given, logs[own] = logs[own], -np.inf
+            other = np.logaddexp.reduce(logs, axis=1) - np.log(logits.shape[1] - 1)
+            for share in (0.02, 0.04, 0.07, 0.1, 0.15, 0.2):
+                right, wrong = given + np.log1p(-share), other + np.log(share)
+                fits.append((np.logaddexp(right, wrong).sum(), wrong - right))
+        return max(fits, key=lambda fit: fit[0])[1], [names[row] for row in logits.argmax(1)]
+
     def description(self) -> dict[str, Any]:
         return {} if self.name == Classification.name else super().description()
 

@@ -11,12 +11,15 @@ import chainer
 import chainer.functions as F
 import numpy as np
 
-from cvfinetune.tasks._results import Gallery, Plot, Results, Table, percent
+from cvfinetune.errors import first_few
+from cvfinetune.tasks._predictions import Answered
+from cvfinetune.tasks._results import Case, Gallery, Plot, Results, Table, expected, percent
 from cvfinetune.tasks._targets import LabelRow, Target, as_mark, names_in
 from cvfinetune.tasks._task import Loss, Task, weights_beside
 
 _logger = logging.getLogger(__name__)
 _NO_LABEL = "(no label)"
+_WEAK = 0.7  # an F1
 _RARE = 0.2  # of the photos
 _LABELS_IN_A_PLOT, _MOST_POINTS, _MOST_PHOTOS = 5, 200, 24
 
@@ -41,7 +44,7 @@ class BinaryCrossEntropy(Loss):
 
 
 @dataclasses.dataclass(frozen=True)
-class LabelPrediction:
+class LabelPrediction(Answered):
     """The labels of one image, the likeliest first. An image in memory has no `path`.
 
     Attributes:
@@ -57,6 +60,20 @@ class LabelPrediction:
     def found(self) -> list[str]:
         """The labels that are present."""
         return [label for label, present in zip(self.labels, self.present, strict=True) if present]
+
+    @property
+    def sureness(self) -> float:
+        """That of the label of which it is least sure, be it present or absent."""
+        pairs = zip(self.probabilities, self.present, strict=True)
+        return min(share if present else 1 - share for share, present in pairs)
+
+    def folders(self) -> list[str]:
+        return self.found
+
+    def words(self) -> list[str]:
+        return [f"{label} {share:.0%}" for label, share, present in self.rows() if present] or [
+            _NO_LABEL
+        ]
 
     def rows(self) -> Iterator[tuple[Any, ...]]:
         """Its rows in `predict --csv`, without the path."""
@@ -116,15 +133,16 @@ class LabelResults(Results):
         outputs, truths = self._arrays()
         said, has = self.task.present(outputs), truths > 0
 
-        def worst(wrong: np.ndarray, sureness: np.ndarray, verb: str) -> list[tuple[str, str, str]]:
+        def worst(wrong: np.ndarray, sureness: np.ndarray, verb: str) -> list[Case]:
             """Each label's worst comes before any label's second worst."""
             ranks = np.where(wrong, -sureness, np.inf).argsort(0, kind="stable").argsort(0)
             cases = sorted(np.argwhere(wrong).tolist(), key=lambda at: ranks[at[0], at[1]])
             return [
-                (
+                Case(
                     self.outcomes[photo].path,
                     ", ".join(np.array(self.class_names)[has[photo]]) or _NO_LABEL,
                     f"{verb} {self.class_names[label]} ({outputs[photo, label]:.0%})",
+                    self.class_names[label],
                 )
                 for photo, label in cases[: max(_MOST_PHOTOS, min(len(self.class_names), 96))]
             ]
@@ -143,6 +161,18 @@ class LabelResults(Results):
                 worst(alarms, outputs, "found"),
             ),
         ]
+
+    def _verdict(self, photos: str) -> list[str]:
+        outputs, truths = self._arrays()
+        right = int((self.task.present(outputs) == (truths > 0)).all(1).sum())
+        lines = [f"Every label right on {right:,} of {photos}; {expected(right, len(truths))}."]
+        scores = sorted(self.per_label.items(), key=lambda pair: pair[1].f1 or 0)
+        needy = [
+            f"{name} (found in {round((s.recall or 0) * s.photos):,} of {s.photos:,})"
+            for name, s in scores
+            if s.photos and (s.f1 or 0) < _WEAK
+        ]
+        return lines + [f"These labels need more photos: {first_few(needy)}."] * bool(needy)
 
     def rows(self) -> Iterator[Sequence[Any]]:
         yield "path", "label", "probability", "predicted", "present"
@@ -274,6 +304,18 @@ class MultiLabel(Task):
             f1 = 2 * right / (actual + claimed) if actual or claimed else None
             scores.append(LabelScore(actual, area, precision, recall, f1, threshold))
         return scores
+
+    def doubts(
+        self, logits: np.ndarray, encoded: np.ndarray, names: Sequence[str]
+    ) -> tuple[np.ndarray, list[Target]]:
+        """That of a photo's most doubtful label, if one in a hundred is wrong at random."""
+        has = encoded > 0.5
+        against = self.calibrated(logits, encoded).final(logits) * np.where(has, -1, 1)
+        odds = against + np.log(0.01)
+        worst = odds.max(1, keepdims=True)
+        better = has ^ ((against > 0) & (odds >= np.minimum(worst, 0)))
+        rows = [sorted(names[n] for n in np.flatnonzero(row)) for row in better]
+        return worst[:, 0], [tuple((name, 1.0) for name in row) for row in rows]
 
     def prediction(
         self, path: str | None, logits: np.ndarray, names: Mapping[int, str], **options: Any

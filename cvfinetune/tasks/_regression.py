@@ -15,7 +15,8 @@ import numpy as np
 
 from cvfinetune.errors import UserError
 from cvfinetune.tasks._heads import Heads, Regularisation
-from cvfinetune.tasks._results import Gallery, Plot, Results, Table, percent
+from cvfinetune.tasks._predictions import Answered
+from cvfinetune.tasks._results import Case, Gallery, Plot, Results, Table, percent
 from cvfinetune.tasks._targets import LabelRow, Target, names_in
 from cvfinetune.tasks._task import Loss, Task
 
@@ -40,7 +41,7 @@ class SquaredError(Loss):
 
 
 @dataclasses.dataclass(frozen=True)
-class ValuePrediction:
+class ValuePrediction(Answered):
     """The numbers of one image, in the units of training. An image in memory has no `path`.
 
     Attributes:
@@ -59,6 +60,12 @@ class ValuePrediction:
     def value(self) -> float:
         """That of the first target."""
         return self.values[0]
+
+    def words(self) -> list[str]:
+        return [
+            f"{target} {value:.4g}" + (f" ({low:.4g} to {high:.4g})" if low is not None else "")
+            for target, value, low, high in self.rows()
+        ]
 
     def rows(self) -> Iterator[tuple[Any, ...]]:
         """Its rows in `predict --csv`, without the path."""
@@ -116,14 +123,22 @@ class ValueResults(Results):
         errors = np.abs(outputs - truths) / (self.task.scale or 1.0)
         worst = np.argsort(-errors.max(1), kind="stable")[:_MOST_PHOTOS]
         photos = [
-            (
+            Case(
                 self.outcomes[photo].path,
                 f"{self.class_names[n]} is {truths[photo, n]:.6g}",
                 f"predicted {outputs[photo, n]:.6g}",
+                self.class_names[n],
             )
             for photo, n in zip(worst, errors[worst].argmax(1), strict=True)
         ]
         return [Gallery("Largest errors", "Wrong numbers in the table show up here.", photos)]
+
+    def _verdict(self, photos: str) -> list[str]:
+        return [
+            f"{name}: off by {s['mean_absolute_error']:.3g} on average on {photos}; always "
+            f"guessing the mean is off by {s['error_of_guessing_the_mean']:.3g}."
+            for name, s in self.per_target.items()
+        ]
 
     def rows(self) -> Iterator[Sequence[Any]]:
         yield "path", "target", "truth", "predicted", "low", "high"

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from cvfinetune.errors import first_few
+from cvfinetune.tasks._predictions import Displayed
 
 
 class Answer(NamedTuple):
@@ -42,16 +43,30 @@ class Table(NamedTuple):
         )
 
 
+class Case(NamedTuple):
+    """A photo, what is true of it, what the model said, and the name that its heatmap is for."""
+
+    path: str
+    truth: str
+    said: str
+    about: str | None = None
+
+
 class Gallery(NamedTuple):
-    """Each photo is its path, what is true of it, and what the model said."""
+    """Photos under a heading."""
 
     title: str
     text: str
-    photos: Sequence[tuple[str, str, str]]
+    photos: Sequence[Case]
 
 
 class Doubt(NamedTuple):
-    """A photo's label, and what models that never saw it say. `score` is from 0, sure, to 1."""
+    """A photo's label, and what models that never saw it say.
+
+    Attributes:
+        suggested: None for a photo that cannot be judged, since its class has no other.
+        score: The chance that the label is wrong, if wrong labels are spread at random.
+    """
 
     path: str
     label: Any
@@ -79,7 +94,7 @@ class LabelReview(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False)
-class Results:
+class Results(Displayed):
     """Print it for a summary; `cvfinetune.report.write_report` makes a page of it.
 
     Each of the task's metrics is an attribute too, such as `r2`.

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import chainer
 import chainer.functions as F
@@ -11,6 +11,7 @@ import numpy as np
 from cvfinetune.errors import UserError, nearest
 from cvfinetune.kernels import constant
 from cvfinetune.tasks._heads import Heads
+from cvfinetune.tasks._predictions import Numbers
 from cvfinetune.tasks._results import Answer, Results
 from cvfinetune.tasks._score import Score
 from cvfinetune.tasks._targets import LabelRow, Target, names_in
@@ -56,14 +57,6 @@ class Outputs:
         self.logits, self.targets = logits, targets
 
 
-class _Numbers(NamedTuple):
-    path: str | None
-    values: dict[str, float]
-
-    def rows(self) -> Iterable[tuple[Any, ...]]:
-        return self.values.items()
-
-
 @dataclasses.dataclass(frozen=True)
 class Task:
     """The meaning of a head's rows. Defining a subclass makes it a choice of `--task`.
@@ -91,7 +84,7 @@ class Task:
 
     refuses: ClassVar[tuple[str, ...]] = (
         *("label_smoothing", "class_weights", "l1_loss", "label_shift", "label_separator"),
-        *("top", "min_confidence"),
+        *("top", "min_confidence", "sort_into"),
     )
     """The options that make no sense for it."""
 
@@ -196,11 +189,29 @@ class Task:
         self, path: str | None, logits: np.ndarray, names: Mapping[int, str], **options: Any
     ) -> Any:
         """For one photo. `options` are `top` and `min_confidence`, where they are given."""
-        return _Numbers(path, dict(zip(names.values(), self.outputs(logits).tolist(), strict=True)))
+        return Numbers(path, dict(zip(names.values(), self.outputs(logits).tolist(), strict=True)))
 
     def outcome(self, path: str, truth: Any, logits: np.ndarray, names: Mapping[int, str]) -> Any:
         """One photo, as `results` hold it."""
         return Answer(path, truth, self.outputs(logits))
+
+    def evidence(self, logits: np.ndarray) -> np.ndarray:
+        """What a heatmap shows of each row, which is the last axis."""
+        return logits
+
+    def doubts(
+        self, logits: np.ndarray, encoded: np.ndarray, names: Sequence[str]
+    ) -> tuple[np.ndarray, list[Target]]:
+        """From out-of-fold logits: the log odds that each photo's target is wrong, and a better one.
+
+        A wrong number may be anywhere, and a right one is off by an error with heavy tails.
+        """
+        outputs, truths = self.outputs(logits), self.decode(encoded)
+        errors = np.abs(outputs - truths)
+        usual = np.maximum(errors.mean(0), 1e-12)
+        odds = errors / usual + np.log(0.02 * 2 * usual / np.maximum(np.ptp(truths, axis=0), usual))
+        rows = outputs.tolist()
+        return odds.max(1), [tuple(zip(names, row, strict=True)) for row in rows]
 
     def check_options(self, given: Iterable[str]) -> None:
         """Refuse those of these options that make no sense."""
