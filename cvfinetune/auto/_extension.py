@@ -14,6 +14,7 @@ from cvfinetune._console import show
 from cvfinetune._storage import Kind, RunFolder, write_text, write_yaml
 from cvfinetune.auto._collection import Collection
 from cvfinetune.auto._insight import Insight
+from cvfinetune.auto._plan import Plan
 from cvfinetune.auto._record import Record, backbone_digest
 from cvfinetune.auto._results import Finished, write_run
 from cvfinetune.errors import UserError, first_few
@@ -67,9 +68,8 @@ class Extension:
         model, photos = self._model, self._photos
         if not photos.given_val:
             check_divisible(photos.photos, photos.task)
-        size = dataclasses.asdict(model.preprocessing)["size"]
-        plan: Any = {"input_size": size if isinstance(size, int) else list(size), "trials": []}
-        plan["precision"], digests = self.precision, (photos.fingerprint(), backbone_digest(model))
+        plan = dataclasses.asdict(Plan(model.preprocessing.size_name, self.precision))
+        digests = photos.fingerprint(), backbone_digest(model)
         request = self._asked.request() | {"model_type": model.model_type}
         return Record(request, *digests, model.model_type, plan, "accuracy", reading=2)
 
@@ -193,7 +193,8 @@ def _check_options(asked: FitOptions, model: Any) -> None:
             "--from is for photos with one label each. For another task, give the old photos too."
         )
     recipe = model.preprocessing
-    own = {"model_type": model.model_type, "input_size": recipe.size, "framing": recipe.framing}
+    own = {"model_type": model.model_type, "input_size": recipe.size_name}
+    own["framing"] = recipe.framing
     own["value_range"] = recipe.value_range and list(recipe.value_range)
     for name in ("weights", "plain_head", *own):
         if asked.given(name) and getattr(asked, name) != own.get(name):

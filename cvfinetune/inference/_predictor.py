@@ -31,6 +31,7 @@ from cvfinetune.errors import UserError
 from cvfinetune.features import Known
 from cvfinetune.inference import _scored
 from cvfinetune.inference._export import export
+from cvfinetune.inference._out_of_fold import OUT_OF_FOLD, out_of_fold
 from cvfinetune.models import Model, infer
 from cvfinetune.options import advises_keywords, advising, in_keywords
 from cvfinetune.runs import Run
@@ -158,7 +159,10 @@ class Predictor:
         by_path = {str(photo.path): photo for photo in known}
         paths = [str(photo.path) for photo in known]
         advice = " Replace it, or pass --skip_bad_images."
-        outputs = self._outputs(paths, skip_bad=skip_bad, advice=advice)
+        stored = out_of_fold(self._run, self.model, photos)
+        fresh = [path for path in paths if path not in stored]
+        computed = self._outputs(fresh, skip_bad=skip_bad, advice=advice)
+        outputs = itertools.chain(((p, stored[p]) for p in paths if p in stored), computed)
         shown = tqdm(outputs, "scoring", len(paths), leave=False, disable=None)
         results = results_of(self.model, ((by_path[p], logits) for p, logits in shown), self.known)
         if not (scored := [outcome.path for outcome in results.outcomes]):
@@ -167,12 +171,12 @@ class Predictor:
         return dataclasses.replace(
             results,
             weights=self._source,
-            photos=split,
+            photos=OUT_OF_FOLD if stored else split,
             unknown=unknown,
             unreadable=[*map(str, photos.skipped), *sorted(set(paths) - set(scored))],
             log=self._run.log if self._run else [],
             trials=self._run.trials if self._run else [],
-            trained_on=_scored.trained_on(self._run, scored),
+            trained_on=_scored.trained_on(self._run, [p for p in scored if p not in stored]),
         )
 
     @advises_keywords()

@@ -73,7 +73,7 @@ class VisionTransformer(Transformer):
         return self._pools_patches and self.pooling != "token"
 
     @property
-    def feature_weights(self) -> Any:
+    def pooling_weights(self) -> Any:
         return np.repeat([1, _PATCH_MEAN_WEIGHT], self.width) if self._reads_patches else 1.0
 
     def _pool(self, tokens: Any) -> Any:
