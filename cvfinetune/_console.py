@@ -2,6 +2,8 @@
 
 import os
 import re
+import shlex
+import subprocess
 import sys
 from typing import Any, TextIO
 
@@ -48,3 +50,17 @@ def silence(stream: TextIO) -> None:
     """Python flushes it once more at exit, and would complain then."""
     with open(os.devnull, "wb") as nothing:
         os.dup2(nothing.fileno(), stream.fileno())
+
+
+def command_line(*words: object) -> str:
+    """For pasting into this system's shell."""
+    return " ".join(_quoted(str(word)) for word in words)
+
+
+def _quoted(word: str) -> str:
+    if sys.platform != "win32":
+        return shlex.quote(word)
+    if re.fullmatch(r"[\w.:\\/=+-]+", word):
+        return word
+    # list2cmdline quotes only for a space, but cmd.exe also acts on & and the like.
+    return '"' + subprocess.list2cmdline([f" {word}"])[2:]

@@ -4,6 +4,7 @@ import signal
 import time
 from typing import NoReturn
 
+from cvfinetune._console import command_line, show
 from cvfinetune.cli._shared import Parser
 from cvfinetune.options import GIVEN_DEFAULTS, FitOptions, flags_of
 
@@ -26,7 +27,8 @@ def main(argv: list[str]) -> None:
 
     handlers = {number: signal.signal(number, stop) for number in SIGNALS}
     try:
-        run_fit(asked, started)
+        folder = run_fit(asked, started)
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
+    show(f"To use it:\n  {command_line('cvfinetune', 'predict', folder.path)} NEW_PHOTOS")

@@ -1,15 +1,13 @@
 """Whether a run starts afresh or from a checkpoint."""
 
 import logging
-import re
 import secrets
-import shlex
-import subprocess
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from cvfinetune._console import command_line
 from cvfinetune._storage import Archive, RunFolder, read_checkpoint
 from cvfinetune.errors import UserError
 from cvfinetune.finetuner._output import free_outputs
@@ -124,13 +122,4 @@ def resume_command(options: Options, n_ranks: int) -> str:
             del words[at : at + (2 if words[at + 1 : at + 2] == [value] else 1)]
     if not options.given("output"):
         words += ["-o", options.output]
-    return " ".join(map(_quoted, [*launcher, *words, "--resume"]))
-
-
-def _quoted(word: str) -> str:
-    if sys.platform != "win32":
-        return shlex.quote(word)
-    if re.fullmatch(r"[\w.:\\/=+-]+", word):
-        return word
-    # list2cmdline quotes only for a space, but cmd.exe also acts on & and the like.
-    return '"' + subprocess.list2cmdline([f" {word}"])[2:]
+    return command_line(*launcher, *words, "--resume")

@@ -1,12 +1,12 @@
 """Weight files as PyTorch's libraries save them: safetensors, their shards, and pickles."""
 
-import shlex
 import zipfile
 from pathlib import Path
 
 import numpy as np
 import safetensors
 
+from cvfinetune._console import command_line
 from cvfinetune.errors import UserError
 from cvfinetune.models._config import reading
 
@@ -61,7 +61,7 @@ def shard_names(index: Path) -> list[str]:
 
 def conversion(pickle: Path) -> str:
     target = pickle.with_name(WHOLE) if pickle.name == PICKLE else f"{pickle}.safetensors"
-    return f'python -c "{_CONVERSION}" {shlex.join([str(pickle), str(target)])}'
+    return f'python -c "{_CONVERSION}" {command_line(pickle, target)}'
 
 
 def _holds_pickle(path: Path) -> bool:
