@@ -44,16 +44,21 @@ def processor() -> str:
 
 
 def timed(command, threads):
-    start = time.perf_counter()
+    """With one thread, the time is the processor's, which other work disturbs less."""
+
+    def clock():
+        return sum(os.times()[2:4]) if threads == 1 else time.perf_counter()
+
+    start = clock()
     printed = subprocess.check_output(command, env=environment(threads), text=True)
-    return time.perf_counter() - start, printed
+    return clock() - start, printed
 
 
-def tuned_script(peer_python, samples, threads):
+def tuned_script(peer_python, samples, threads, scored=True):
     """Run the peer of whole runs, print its result, and return its seconds."""
     with tempfile.TemporaryDirectory() as folder:
         (listing := Path(folder, "samples.json")).write_text(json.dumps(samples))
         script = Path(__file__).with_name("_tuned_script.py")
         seconds, printed = timed([peer_python, script, listing], threads)
-    print(f"PyTorch     {float(printed):.1%} in {seconds:.0f} s", flush=True)
+    print("PyTorch    ", f"{float(printed):.1%} " * scored + f"in {seconds:.0f} s", flush=True)
     return seconds

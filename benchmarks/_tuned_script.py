@@ -1,6 +1,7 @@
 """The peer of whole runs: a tuned PyTorch script. Prints its accuracy on the test images.
 
-Its argument is a JSON file: {"train": [[path, label], ...], "test": [...]}.
+Its argument is a JSON file: {"train": [[path, label], ...], "test": [...]}. With
+"whole_frame": true, it squashes each photo to 224 px, and does not crop.
 """
 
 import json
@@ -19,7 +20,7 @@ class Photos(torch.utils.data.Dataset):
     def __init__(self, samples, *steps):
         normalize = T.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
         self.samples = samples
-        self.transform = T.Compose([T.Resize(256), *steps, T.ToTensor(), normalize])
+        self.transform = T.Compose([*steps, T.ToTensor(), normalize])
 
     def __len__(self):
         return len(self.samples)
@@ -32,7 +33,10 @@ class Photos(torch.utils.data.Dataset):
 def main():
     torch.manual_seed(0)
     samples = json.loads(Path(sys.argv[1]).read_text())
-    train = Photos(samples["train"], T.RandomCrop(224), T.RandomHorizontalFlip())
+    random, central = ([T.Resize(256), crop(224)] for crop in (T.RandomCrop, T.CenterCrop))
+    if samples.get("whole_frame"):
+        random = central = [T.Resize((224, 224))]
+    train = Photos(samples["train"], *random, T.RandomHorizontalFlip())
     batches = torch.utils.data.DataLoader(train, BATCH, shuffle=True)
     classes = 1 + max(label for _, label in samples["train"])
     model = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=classes)
@@ -52,7 +56,7 @@ def main():
             schedule.step()
 
     model.eval()
-    right, test = 0, Photos(samples["test"], T.CenterCrop(224))
+    right, test = 0, Photos(samples["test"], *central)
     with torch.inference_mode():
         for images, labels in torch.utils.data.DataLoader(test, BATCH):
             logits = model(images.contiguous(memory_format=torch.channels_last))

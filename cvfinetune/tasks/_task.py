@@ -202,7 +202,7 @@ class Task:
     def doubts(
         self, logits: np.ndarray, encoded: np.ndarray, names: Sequence[str]
     ) -> tuple[np.ndarray, list[Target]]:
-        """From out-of-fold logits: the log odds that each photo's target is wrong, and a better one.
+        """From out-of-fold logits: the log odds that each target is wrong, and a better one.
 
         A wrong number may be anywhere, and a right one is off by an error with heavy tails.
         """
