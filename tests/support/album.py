@@ -2,6 +2,7 @@ import csv
 from pathlib import Path
 
 import numpy as np
+import yaml
 from PIL import Image
 
 import cvfinetune
@@ -41,3 +42,28 @@ class Album:
     def rows(self, path="run/split.csv"):
         with open(path, encoding="utf-8", newline="") as file:
             return list(csv.DictReader(file))
+
+    def table(self, task, name="photos", count=48):
+        """A table for any task. Each target can be told from how much red or green a photo has."""
+        lines = ["path,red,green" if task == "regression" else "path,label"]
+        for n in range(count):
+            amounts = np.array([n % 2, n // 2 % 2, 0.0])
+            if task == "regression":
+                amounts[:2] = self.rng.random(2)
+            pixels = np.asarray(self.blotches()) // 2 + np.uint8(150 * amounts)
+            path = self.save(Image.fromarray(pixels), f"{name}/{n}.png")
+            labels = [label for label, has in zip(("red", "green"), amounts, strict=False) if has]
+            cells = {
+                "regression": f"{5000 + 1000 * amounts[0]:.1f},{amounts[1] / 1000:.6f}",
+                "multi_label": ";".join(labels),
+            }
+            lines.append(f"{path},{cells.get(task, ' and '.join(labels) or 'dark')}")
+        Path(f"{name}.csv").write_text("\n".join(lines))
+        return f"{name}.csv"
+
+    def data_yml(self, task):
+        """One whose COLOURS are such a table, so that `jobs` can train on it."""
+        entry = {"folder": ".", "annotations": self.table(task, count=32)}
+        config = {"BASE_DIR": ".", "DATA_DIR": ".", "DATASETS": {"COLOURS": entry}}
+        Path("data.yml").write_text(yaml.safe_dump(config))
+        return Path("data.yml").absolute()
