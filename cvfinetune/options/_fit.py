@@ -46,10 +46,10 @@ class FitOptions(Checked):
         None, v.path, "keep this run's classes, without their photos, and add to them",
         short="--from", metavar="RUN", effect=Effect.SOURCE)
     input_size: int | str | None = _recipe(
-        None, v.size, "default: the weights' own", metavar="SIDE")
+        None, v.size, "N for a square, or HxW (default: to suit the photos)", metavar="SIZE")
     framing: str | None = _recipe(
         None, v.OneOf(("crop", "pad", "squash")),
-        "pad and squash keep the edges of wide photos (default: the weights' own)")
+        "pad and squash keep the whole frame (default: squash, unless a crop is better)")
     value_range: list[float] | None = _recipe.like(FLAGS["value_range"])
     plain_head: bool = _recipe.switch("keep the backbone's own head, as its library has it")
     only_head: bool = _recipe.switch("leave the whole backbone frozen")

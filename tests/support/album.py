@@ -61,9 +61,15 @@ class Album:
         Path(f"{name}.csv").write_text("\n".join(lines))
         return f"{name}.csv"
 
+    def reading(self, task):
+        """The keywords with which such a table is read."""
+        return {"task": task, "label_column": ["red", "green"] if task == "regression" else None}
+
     def data_yml(self, task):
         """One whose COLOURS are such a table, so that `jobs` can train on it."""
         entry = {"folder": ".", "annotations": self.table(task, count=32)}
+        if task == "regression":
+            entry["label_column"] = ["red", "green"]
         config = {"BASE_DIR": ".", "DATA_DIR": ".", "DATASETS": {"COLOURS": entry}}
         Path("data.yml").write_text(yaml.safe_dump(config))
         return Path("data.yml").absolute()

@@ -35,7 +35,7 @@ def flags(task, jobs, album):
 
 def test_the_weights_alone_predict_evaluate_and_export(task, album):
     metric, columns = TASKS[task]
-    album.fit(album.table(task), task=task, test=album.table(task, "new"))
+    album.fit(album.table(task), test=album.table(task, "new"), **album.reading(task))
     Path("run/clf_final.npz").rename("alone.npz")
     main(["evaluate", "alone.npz", "new.csv", "-o", "again"])
     first, again = (json.loads(Path(f, "scores.json").read_text()) for f in ("run", "again"))
@@ -47,7 +47,7 @@ def test_the_weights_alone_predict_evaluate_and_export(task, album):
     assert set(columns) <= rows[0].keys()
     main(["export", "alone.npz", "model.onnx"])
     session = onnxruntime.InferenceSession("model.onnx")
-    x = model.preprocessing(Image.open("new/3.png"))[None]
+    x = model.model.preprocessing(Image.open("new/3.png"))[None]
     logits = session.run(None, {session.get_inputs()[0].name: x})[0][0].astype(float)
     final = {
         "classification": lambda: np.exp(logits) / np.exp(logits).sum(),
@@ -105,7 +105,7 @@ def test_two_ranks_score_all_photos_together(task, jobs, flags):
     [
         ("regression", "--label_smoothing 0.1"),
         ("regression", "--class_weights balanced"),
-        ("multi_label", "--label_shift 1"),
+        ("multi_label", "--label_shift 2"),
         ("classification", "--label_separator +"),
     ],
 )

@@ -70,7 +70,7 @@ def test_a_photo_in_two_folders_has_both_labels(album):
         "path,mass / a.png,1.5 / b.png,-2e3 / c.png,7",
         "path;mass / a.png;1,5 / b.png;-2000 / c.png;7",
         'path,mass / a.png,"1,5" / b.png,-2000 / c.png,7',
-        "path,target,value / a.png,mass,1.5 / b.png,mass,-2000 / c.png,mass,7",
+        "path,target,value,low,high / a.png,mass,1.5,, / b.png,mass,-2000,, / c.png,mass,7,6,8",
     ],
 )
 def test_each_way_to_write_numbers(read, text):
@@ -92,13 +92,11 @@ def test_what_is_no_number_is_refused_with_its_line(read, cell, message):
         read(f"path,mass / a.png,900 / b.png,{cell} / c.png,7", Regression())
 
 
-@pytest.mark.parametrize("task", ["multi_label", "regression"])
-def test_another_tasks_table_names_the_flag(album, task, capsys, caplog):
-    try:
-        main(["check", album.table(task), *["--label_column", "red"] * (task == "regression")])
-    except SystemExit as stop:
-        print(stop)
-    assert f"--task {task}" in "".join(capsys.readouterr()) + caplog.text
+def test_another_tasks_table_names_the_flag(album):
+    with pytest.raises(UserError, match="give --task multi_label"):
+        main(["check", album.table("multi_label")])
+    with pytest.raises(UserError, match="give --task regression"):
+        main(album.arguments(album.table("regression"), "--label_column", "red"))
 
 
 def test_a_rare_label_lands_on_both_sides_and_is_found(album):
