@@ -1,6 +1,6 @@
 """The accuracy of a head on the same photos in 8 bits, in 12 of 16 bits, and as floats.
 
-python benchmarks/depths.py PHOTOS, with training and validation splits. Needs scikit-learn.
+python benchmarks/depths.py PHOTOS, with a training split and another. Needs scikit-learn.
 """
 
 import argparse
@@ -31,9 +31,11 @@ args = parser.parse_args()
 
 annotations, model = read_photos(args.photos), cvfinetune.load(args.model_type).model
 names = annotations.class_names[: args.classes]
-train, val = (
-    [p for p in annotations.photos(r) if p.label in names] for r in (Role.TRAIN, Role.VAL)
+splits = (
+    annotations.photos(Role.TRAIN),
+    annotations.photos(Role.VAL) + annotations.photos(Role.TEST),
 )
+train, val = ([photo for photo in split if photo.label in names] for split in splits)
 labels, n_train = np.array([photo.label for photo in train + val]), len(train)
 print(f"{len(train)} training and {len(val)} validation photos")
 for form, convert in FORMS.items():

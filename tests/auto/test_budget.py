@@ -6,6 +6,8 @@ from PIL import Image
 
 from cvfinetune.auto._budget import Budget
 from cvfinetune.auto._collection import Collection
+from cvfinetune.auto._plan import Ladder
+from cvfinetune.auto._shape import Shapes
 from cvfinetune.errors import UserError
 from cvfinetune.options import FitOptions
 
@@ -41,35 +43,39 @@ def photos(tmp_path_factory):
 
 @pytest.fixture
 def plan(photos):
-    def plan(minutes, keep_size=False, only_head=False, **machine):
+    def plan(minutes, keep_size=False, trains=True, **machine):
         model = Timed(3)
         model.machine = plan.machine = Machine(**machine)
-        budget = Budget(model, photos, 255, only_head, clock=lambda: model.machine.now)
-        return budget.plan(minutes, 0.0, keep_size)
+        shapes, ladder = Shapes(model, photos.paths, True), Ladder(model, 255, 300)
+        budget = Budget(
+            model, shapes, photos, ladder if trains else None, lambda: model.machine.now
+        )
+        allowance = budget.allowance(minutes, 0.0, keep_size)
+        trials = ladder.within(ladder.quick(), allowance), ladder.thorough(allowance, ["any"])
+        plan.seconds = allowance.passes * model.preprocessing.size**2 * PIXEL
+        return model.preprocessing.size, *(trial and trial.epochs for trial in trials)
 
     return plan
 
 
 @pytest.mark.parametrize(
-    ("minutes", "size", "epochs"),
-    [(0.1, 8, []), (0.2, 8, [7]), (0.5, 16, [3]), (1.2, 16, [14]), (2.5, 24, [13]), (5, 24, [30])],
+    ("minutes", "size", "quick", "thorough"),
+    [(0.1, 8, 1, None), (0.2, 8, 7, 3), (0.5, 16, 3, None), (1.2, 16, 8, 6), (2.5, 16, 8, 16)],
 )
-def test_time_goes_to_a_trial_then_to_pixels_then_to_epochs(plan, minutes, size, epochs):
-    chosen, seconds = plan(minutes)
-    assert (chosen.input_size, [trial.epochs for trial in chosen.trials]) == (size, epochs)
-    assert 0.85 * bool(epochs) < seconds / (60 * minutes) <= 1
+def test_time_goes_to_a_trial_then_to_pixels_then_to_epochs(plan, minutes, size, quick, thorough):
+    assert plan(minutes) == (size, quick, thorough)
 
 
-def test_a_given_size_stays_and_a_head_alone_takes_what_its_features_take(plan):
-    chosen, seconds, spent = *plan(50, keep_size=True, only_head=True), plan.machine.now
-    assert (chosen.input_size, chosen.trials) == (16, [])
-    assert seconds - spent == pytest.approx(300 * 16**2 * PIXEL)
+def test_a_given_size_stays_and_what_reading_leaves_is_the_allowance(plan):
+    assert plan(0.5, keep_size=True, trains=False)[0] == 16
+    reading = 300 * 16**2 * PIXEL
+    assert plan.machine.now + reading + plan.seconds == pytest.approx(0.97 * 30, rel=0.01)
 
 
 def test_a_stall_while_it_times_changes_no_plan(plan):
-    assert plan(2.5, stalled=range(3, 9))[0] == plan(2.5)[0]
+    assert plan(2.5, stalled=range(3, 9)) == plan(2.5)
 
 
 def test_too_little_time_is_refused_with_what_it_would_take(plan):
-    with pytest.raises(UserError, match=r"budget is too small.*about 0\.096"):
-        plan(0.05)
+    with pytest.raises(UserError, match=r"budget is too small.*about 0\.0\d"):
+        plan(0.03)

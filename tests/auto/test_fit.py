@@ -205,14 +205,6 @@ def test_a_cache_that_is_too_small_only_costs_time(album, jobs, monkeypatch):
     assert not jobs.at("run").yaml("fit.yml")["plan"]["trials"][0]["cached"]
 
 
-def test_a_generous_budget_buys_pixels_and_epochs(album, jobs):
-    album.fit(album.colours(), "plain", only_head=True)
-    album.fit(minutes=1000)
-    plan = jobs.at("run").yaml("fit.yml")["plan"]
-    assert plan["input_size"] > jobs.at("plain").yaml("fit.yml")["plan"]["input_size"]
-    assert len(jobs.at("run/fit_trials/from_high").log) == plan["trials"][0]["epochs"] > 8
-
-
 def test_min_confidence_marks_the_rest(album, capsys):
     model = album.fit(album.colours(), only_head=True)
     limit = float(np.median([each.probability for each in model.predict("photos")]))

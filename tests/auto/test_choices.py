@@ -1,0 +1,129 @@
+"""What `fit` decides from the photos."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+from PIL import Image
+
+import cvfinetune
+from cvfinetune.cli import main
+
+
+def photos_of(album, draw, folder="photos", count=60):
+    for n in range(count):
+        album.save(draw(n % 2), f"{folder}/{n % 2}/{n}.png")
+    return folder
+
+
+def noise(album, height, width, most=160):
+    return album.rng.integers(0, most, (height, width, 3), dtype=np.uint8)
+
+
+def plan_of(jobs):
+    return jobs.at("run").yaml("fit.yml")["plan"]
+
+
+@pytest.mark.parametrize(
+    ("kwargs", "size"), [({}, [8, 32]), ({"input_size": 16}, 16), ({"input_size": "8x24"}, [8, 24])]
+)
+def test_the_input_follows_the_photos_shape_unless_it_is_given(album, jobs, kwargs, size):
+    def draw(label):
+        pixels = noise(album, 8, 32)
+        pixels[:, :6, label] = pixels[:, -6:, label] = 255
+        return Image.fromarray(pixels)
+
+    model = album.fit(photos_of(album, draw), only_head=True, **kwargs)
+    stored = jobs.at("run").meta()["model"]["preprocessing"]
+    assert (stored["size"], stored["framing"]) == (size, "squash")
+    assert model.evaluate(photos_of(album, draw, "new")).accuracy > 0.9
+
+
+def test_a_crop_is_taken_where_the_edges_only_distract(album, jobs):
+    def draw(label):
+        wide = Image.new("RGB", (96, 16), tuple(album.rng.integers(0, 256, 3).tolist()))
+        wide.paste(Image.fromarray(noise(album, 16, 20) + np.uint8([40 * label, 0, 0])), (38, 0))
+        return wide
+
+    album.fit(photos_of(album, draw), only_head=True)
+    assert (plan_of(jobs)["framing"], plan_of(jobs)["input_size"]) == ("crop", 16)
+
+
+def test_pixels_are_added_where_the_detail_is_fine(album, jobs):
+    def draw(label):
+        stripes = np.resize(np.uint8([0, 0, 0, 20, 20, 20]), (66, 66))
+        pixels = np.asarray(album.blotches().resize((66, 66))) // 4 + 60
+        return Image.fromarray(pixels + (stripes.T if label else stripes)[..., None] * 6)
+
+    model = album.fit(photos_of(album, draw), only_head=True)
+    assert plan_of(jobs)["input_size"] > 16
+    assert model.evaluate(photos_of(album, draw, "new")).accuracy > 0.9
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("plain_head", [False, True])
+def test_a_small_spot_gets_a_head_that_finds_it(album, jobs, plain_head):
+    def draw(label):
+        pixels = np.array(album.blotches().resize((64, 64)))
+        y, x = album.rng.integers(4, 56, 2)
+        if label:
+            pixels[y : y + 3, x : x + 3] = 255
+        return Image.fromarray(pixels)
+
+    kwargs = {"only_head": True, "input_size": 70, "framing": "squash", "plain_head": plain_head}
+    backbone = {"model_type": "facebook/dinov2-small", "weights": None}
+    model = album.fit(photos_of(album, draw), **kwargs | backbone)
+    assert jobs.at("run").meta()["model"].get("with_maximum", False) != plain_head
+    main(["export", "run", "model.onnx"])
+    session = onnxruntime.InferenceSession("model.onnx")
+    x = model.model.preprocessing(Image.open("photos/1/1.png"))[None]
+    odds = np.exp(session.run(None, {session.get_inputs()[0].name: x})[0][0])
+    expected = model.predict("photos/1/1.png")[0].probability
+    assert odds.max() / odds.sum() == pytest.approx(expected, abs=1e-4)
+
+
+def test_no_flip_is_used_that_would_change_the_class(album, jobs):
+    """The teeth point left or right. Some labels are wrong, so that frozen features fit poorly."""
+
+    def draw(label):
+        teeth = np.resize(np.arange(8, dtype=np.uint8) * 20, (32, 32))
+        side = 1 if (label == 1) == (album.rng.random() < 0.9) else -1
+        return Image.fromarray(np.asarray(album.blotches()) // 2 + teeth[:, ::side, None])
+
+    album.fit(photos_of(album, draw), input_size=32)
+    (trial,) = plan_of(jobs)["trials"]
+    assert trial["augmentations"] == ["random_zoom", "color_jitter", "vertical_flip"]
+
+
+def test_scores_are_out_of_fold_once_the_head_has_learnt_every_photo(album, jobs):
+    album.fit(photos_of(album, lambda label: album.blotches()), only_head=True)
+    main(["evaluate", "run", "-o", "again"])
+    first, again = (json.loads(Path(f, "scores.json").read_text()) for f in ("run", "again"))
+    assert again["accuracy"] == first["accuracy"] < 0.7
+    assert len(album.rows("again/predictions.csv")) == 60
+    assert jobs.at("run").yaml("fit.yml")["tried"][0]["scored_by"] == "cross-validation"
+
+
+def test_a_users_own_validation_photos_are_never_learnt(album):
+    """So the label of one of them does not turn the head."""
+    album.colours("photos/train", red=12, green=12)
+    album.colours("photos/val", red=20, green=20)
+    blue, said = album.blotches(2), []
+    for label in ("red", "green"):
+        path = Path(album.save(blue, f"photos/val/{label}/blue.png"))
+        weights = album.fit(output=label, only_head=True).model.clf_layer.W.array
+        said.append(weights / np.linalg.norm(weights))  # the temperature may differ
+        path.unlink()
+    np.testing.assert_allclose(*said, atol=1e-6)
+
+
+def test_the_console_has_a_few_plain_lines(album, capsys):
+    album.fit(album.colours(), output=None)
+    printed = capsys.readouterr().out
+    assert len(printed.splitlines()) < 20
+    assert "main/loss" not in printed
+    assert ".out" in printed
+    (log,) = Path(".out/fit_trials").glob("*/messages*")
+    assert "main/loss" in log.read_text()
