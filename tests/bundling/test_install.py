@@ -1,5 +1,6 @@
 """What an installation looks like from outside. .ci/run also installs a real wheel."""
 
+import http.server
 import importlib.metadata
 import logging
 import os
@@ -7,6 +8,7 @@ import platform
 import shutil
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import chainer
@@ -107,6 +109,48 @@ def test_the_build_looks_where_the_installer_was_told_to(tmp_path, monkeypatch):
         installer.communicate(b"\n")
     links = f"{tmp_path.resolve().as_uri()}/my%20wheels file:///opt/more"
     assert settings == {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": links}
+
+
+BACKEND = """
+from bundling.command import _pip
+
+def build_wheel(*args, **kwargs):
+    _pip("download", "releases.txt")
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows a command line")
+@pytest.mark.parametrize("offline", [True, False])
+def test_a_build_asks_no_index_if_pip_was_told_not_to(tmp_path, offline):
+    """A real pip runs the build's first download, which finds nothing either way."""
+    pytest.importorskip("pip")
+    asked = []
+
+    class Index(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(self.path)
+            self.send_error(404)
+
+    (tmp_path / "backend.py").write_text(BACKEND)
+    (tmp_path / "pyproject.toml").write_text(
+        '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]'
+    )
+    pip = [sys.executable, "-m", "pip", "wheel", ".", "--no-build-isolation"]
+    pip += ["--disable-pip-version-check", *["--no-index", "--find-links", "."] * offline]
+    with http.server.HTTPServer(("127.0.0.1", 0), Index) as index:
+        threading.Thread(target=index.serve_forever, args=[0.01], daemon=True).start()
+        environment = {k: v for k, v in os.environ.items() if not k.startswith("PIP_")} | {
+            "PIP_CONFIG_FILE": os.devnull,
+            "PIP_INDEX_URL": f"http://127.0.0.1:{index.server_port}/",
+            "PYTHONPATH": str(Path(__file__).parents[2]),
+            "no_proxy": "127.0.0.1",
+        }
+        result = subprocess.run(
+            pip, check=False, cwd=tmp_path, env=environment, capture_output=True, text=True
+        )
+        index.shutdown()
+    assert "No matching distribution found for chainer==" in result.stderr
+    assert asked == ([] if offline else ["/chainer/"])
 
 
 @pytest.mark.parametrize(("libc", "kept"), [("glibc", 2), ("musl", 1), ("", 1)])

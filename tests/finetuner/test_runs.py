@@ -10,6 +10,7 @@ import pytest
 import yaml
 from PIL import Image
 
+import cvfinetune
 from cvdatasets.dataset import AnnotationsReadMixin, TransformMixin
 from cvfinetune import schedules
 from cvfinetune.errors import UserError
@@ -421,6 +422,9 @@ def test_the_plain_trainer_example(jobs):
     result = jobs.call(command)
     assert result.returncode == 0, result.stderr
     assert jobs.at("result").meta("checkpoints/latest_ckpt.npz")["epoch"] == 1
+    model, stored = cvfinetune.load("result").model, np.load("result/checkpoints/latest_ckpt.npz")
+    assert model.class_names == ["blue", "green", "red"]
+    np.testing.assert_array_equal(model.fc6.W.array, stored["updater/model:main/predictor/fc6/W"])
 
 
 def test_every_feature_acts_in_the_reference_script(jobs, shared):

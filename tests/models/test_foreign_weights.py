@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from peft_steps import IMAGES, timm_weights, write_folder
+from PIL import Image
 
 import cvfinetune
 from cvfinetune._storage import Archive, read_checkpoint
@@ -208,3 +209,13 @@ def test_a_stored_checkpoint_of_format_2_opens():
     assert Archive.read(FORMAT_2 / "adapted_ckpt.npz").meta["format"] == 2
     expected = json.loads((FORMAT_2 / "logits.json").read_text())
     np.testing.assert_allclose(logits(FORMAT_2 / "adapted_ckpt.npz"), expected, atol=1e-5)
+
+
+def test_stored_weights_of_format_2_predict_as_they_did(tmp_path):
+    """They have a task, a value range, an oblong input and a head that reads maxima."""
+    ramp = 6 * np.arange(600, dtype=np.uint16).reshape(20, 30)
+    Image.fromarray(ramp).save(tmp_path / "ramp.png")
+    (found,) = cvfinetune.load(FORMAT_2 / "weights.npz").predict([tmp_path / "ramp.png"])
+    assert found.targets == ["depth"]
+    numbers = [*found.low, *found.values, *found.high]
+    assert numbers == pytest.approx([7.01144, 15.2114, 23.41136], abs=1e-3)

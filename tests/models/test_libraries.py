@@ -45,6 +45,17 @@ def load(source, **options):
     return ModelFactory.new(str(source), pretrained_model="auto", **options)
 
 
+def load_in_float64(source):
+    """As the library computes, but for what follows a map's pooling, which gives float32."""
+    with chainer.using_config("dtype", np.float64):
+        model = load(source)
+    stages, pool = model.stages(), model.stage_index("pool")
+    for stage in stages[pool:] if stages[pool - 1].output == "map" else ():
+        for param in (param for link in stage.links for param in model[link].params()):
+            param.array = param.array.astype(np.float32)
+    return model
+
+
 def predict(model, x):
     with chainer.using_config("train", False), chainer.no_backprop_mode():
         return model(x).array
@@ -77,12 +88,8 @@ def ask():
 @pytest.mark.parametrize("backend", ["auto", "chainer"])
 @pytest.mark.parametrize("name", CASES)
 def test_outputs_and_gradients_are_those_of_the_library(tmp_path, name, backend):
-    """Chainer's functions compute in float64, as the library did, up to a global pooling."""
-    with chainer.using_config("dtype", np.float64 if backend == "chainer" else np.float32):
-        model, shapes = load(write(tmp_path / "m", name)), CASES[name]["shapes"]
-    for stage in model.stages()[model.stage_index("pool") :] if name in libraries.TIMM else ():
-        for param in (param for link in stage.links for param in model[link].params()):
-            param.array = param.array.astype(np.float32)
+    model = (load_in_float64 if backend == "chainer" else load)(write(tmp_path / "m", name))
+    shapes = CASES[name]["shapes"]
     has_head = name in libraries.TIMM or "Classification" in name
     along = model.adapt_to({key: direction(key, shape) for key, shape in shapes.items()})
     for run in CASES[name]["runs"]:
@@ -113,6 +120,8 @@ def test_published_weights_give_the_outputs_and_gradients_of_the_library(hub_id,
     model.pooling = "token" if "dinov2" in hub_id else model.pooling
     y, gradients = backward(model, (224, 224), False, has_head="timm" in hub_id)
     assert_close(y, theirs.pop("y"))
+    if "mobilenet" in hub_id:  # in float32, rounding puts a value on a ReLU's other side
+        _, gradients = backward(load_in_float64(hub_id), (224, 224), False, has_head=True)
     theirs = model.adapt_to(theirs)
     largest = max(np.abs(gradient).max() for gradient in theirs.values())
     for path, gradient in gradients.items():
