@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from collections.abc import Iterable
 from typing import Any, TextIO
 
 from tqdm import tqdm
@@ -35,6 +36,12 @@ def show(text: str, stream: TextIO | None = None) -> None:
     stream = stream or sys.stdout
     with tqdm.external_write_mode(stream):
         Forgiving(stream).write(printable(text, stream) + "\n")
+
+
+def progress(items: Iterable[Any], title: str, total: int | None) -> Any:
+    """The photos behind a bar, which appears after a second on a terminal or in a notebook."""
+    hidden = False if "ipykernel" in sys.modules else None  # None: unless it is a terminal
+    return tqdm(items, title, total, leave=False, unit="photo", disable=hidden, delay=1)
 
 
 def printable(text: str, stream: TextIO) -> str:

@@ -1,16 +1,20 @@
 """Say what a model sees in photos: their class, their labels or their numbers."""
 
+import argparse
 import contextlib
 import itertools
 import logging
-import os
 from collections.abc import Sequence
 from decimal import Decimal
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from cvfinetune.cli._shared import Parser, load, show
+from cvfinetune._console import progress
+from cvfinetune.cli._shared import Parser, check_present, load, show
 from cvfinetune.errors import UserError, first_few
+
+if TYPE_CHECKING:
+    from cvfinetune.inference import Predictor, Sorter
 
 _logger = logging.getLogger(__name__)
 _HEADERS = "path,rank,", "path,label,probability,present", "path,target,value"
@@ -35,52 +39,107 @@ def main(argv: list[str]) -> None:
     parser.add_argument(
         "--min_confidence", type=float, metavar="P", help="mark photos below it as unsure"
     )
+    parser.add_argument(
+        "--reject_unknown",
+        type=_share,
+        nargs="?",
+        const=True,
+        metavar="SHARE",
+        help="mark photos unlike any class as unknown, and lose this share of known ones "
+        "(default: 0.05)",
+    )
+    parser.add_argument("--sort_into", metavar="DIR", help="copy photos to a folder for each class")
+    parser.add_argument("--link", action="store_true", help="sort symbolic links, and no copies")
     parser.add_overwrite()
     args = parser.read(argv)
-    marks = args.min_confidence is not None
-    if marks and not 0 <= args.min_confidence <= 1:
+    if args.min_confidence is not None and not 0 <= args.min_confidence <= 1:
         parser.error("--min_confidence must be from 0 to 1")
     if args.top is not None and args.top < 1:
         parser.error("--top must be at least 1")
-    if missing := [path for path in args.photos if not os.path.lexists(os.path.expanduser(path))]:
-        raise UserError(f"There is no such file or folder: {first_few(missing)}.")
-    from cvfinetune._storage import Outputs, csv_rows, unedited
+    if args.link and not args.sort_into:
+        parser.error("--link needs --sort_into DIR")
+    check_present(args.photos)
+    from cvfinetune._storage import Outputs, unedited
     from cvfinetune.data import find_images
+    from cvfinetune.inference import Sorter
 
-    model = load(args)
-    model.model.task.check_options(["min_confidence"] * marks)
+    model, sorter = load(args), None
+    given = (name for name in ("min_confidence", "sort_into") if vars(args)[name] is not None)
+    model.model.task.check_options(given)
     paths = list(itertools.chain.from_iterable(map(find_images, args.photos)))
-    columns, table = (*model.model.task.columns, *["status"] * marks), Path(args.csv or "")
+    inputs = [*model.files(), *paths]
     if args.csv:
-        kinds = {(table := table.expanduser()): unedited(*_HEADERS)}
-        Outputs(kinds, args.overwrite, "--csv").check([*model.files(), *paths])
+        kinds = {Path(args.csv).expanduser(): unedited(*_HEADERS)}
+        Outputs(kinds, args.overwrite, "--csv").check(inputs)
+    if args.sort_into:
+        sorter = Sorter(args.sort_into, model.class_names, paths, args.link)
+        sorter.check(args.overwrite, inputs)
+        paths = [path for path in sorter.photos if args.csv or path in sorter.fresh]
+    failure = _predict(model, paths, sorter, args)
+    if sorter:
+        _conclude(sorter, args)
+    if failure:
+        raise failure
+
+
+def _share(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < 1:
+            return float(text)
+    raise argparse.ArgumentTypeError(
+        f"{text!r} is no share above 0 and below 1. If it names photos, put it before this flag."
+    )
+
+
+def _predict(
+    model: "Predictor", paths: list[str], sorter: "Sorter | None", args: argparse.Namespace
+) -> OSError | None:
+    """Returns what kept the table from the console, if the work went on without it."""
+    from cvfinetune._storage import csv_rows
+
+    marks = args.min_confidence is not None or args.reject_unknown is not None
+    columns = (*model.model.task.columns, *["status"] * marks)
     predictions = model.stream(
         paths,
         None if isinstance(args.top, _Usual) else args.top,
         skip_bad=True,
         min_confidence=args.min_confidence or 0,
+        reject_unknown=args.reject_unknown or False,
     )
-    if (first := next(predictions, None)) is None:
+    done, console = 0, _Console(columns, model.class_names, is_alone=not (args.csv or sorter))
+    if (first := next(predictions, None)) is None and not (sorter and sorter.n_before):
         raise UserError(f"There are no readable images in {first_few(args.photos)}.")
-    done, console = 0, _Console(columns, model.class_names, is_alone=not args.csv)
     with contextlib.ExitStack() as stack:
-        write = args.csv and stack.enter_context(csv_rows(table, "path", *columns))
-        console.show(columns, "path")
-        for prediction in itertools.chain([first], predictions):
+        table = args.csv and csv_rows(Path(args.csv).expanduser(), "path", *columns)
+        write = table and stack.enter_context(table)
+        if first:
+            console.show(columns, "path")
+        every = itertools.chain(filter(None, [first]), predictions)
+        for prediction in stack.enter_context(progress(every, "predicting", len(paths))):
             done += 1
-            status = ["unsure" if prediction.unsure else "sure"] if marks else []
             for row in prediction.rows():
-                console.show([*row, *status], prediction.path)
+                cells = [*row, *[prediction.status] * marks]
+                console.show(cells, prediction.path)
                 if write:
-                    write(prediction.path, *row, *status)
+                    write(prediction.path, *cells)
+            if sorter:
+                sorter.add(prediction)
     if done < len(paths):
         _logger.warning("%d of %d images could not be read.", len(paths) - done, len(paths))
-    if console.failure:
-        raise console.failure
+    return console.failure
+
+
+def _conclude(sorter: "Sorter", args: argparse.Namespace) -> None:
+    from cvfinetune.report import write_gallery
+
+    write_gallery(sorter)
+    if args.min_confidence is None and args.reject_unknown is None and sorter.counts:
+        _logger.info("--min_confidence P and --reject_unknown would set doubtful photos apart.")
+    show(f"\nThe gallery is {sorter.gallery}\n{sorter.summary()}")
 
 
 class _Console:
-    """The table, with the names last. Unless it `is_alone`, a failure waits for the CSV."""
+    """The table, with the names last. Unless it `is_alone`, a failure waits for the files."""
 
     def __init__(self, columns: Sequence[str], names: Sequence[str], is_alone: bool) -> None:
         self._columns, self._is_alone = columns, is_alone
@@ -99,7 +158,7 @@ class _Console:
             elif column in ("value", "low", "high"):
                 cells[column] = f"{cell or '-':>11}"
             else:
-                cells[column] = f"{cell:{len(column)}}"
+                cells[column] = f"{cell:{len('unknown' if column == 'status' else column)}}"
         try:
             if not self.failure:
                 show("  ".join([*cells.values(), name, path]))

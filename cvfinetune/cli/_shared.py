@@ -2,11 +2,15 @@
 
 import argparse
 import contextlib
+import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from tqdm import tqdm
+
 from cvfinetune._console import printable
+from cvfinetune.errors import UserError, first_few
 from cvfinetune.options import FLAGS, Flag, advising, in_flags
 
 if TYPE_CHECKING:
@@ -60,6 +64,13 @@ def load(args: argparse.Namespace) -> "Predictor":
     return inference.load(args.model, model_type=args.model_type, gpu=args.gpu)
 
 
+def check_present(paths: Sequence[str]) -> None:
+    if missing := [path for path in paths if not os.path.lexists(os.path.expanduser(path))]:
+        raise UserError(f"There is no such file or folder: {first_few(missing)}.")
+
+
 def show(text: str) -> None:
     """Print a result. Unlike a message, it is an error if it cannot be written."""
-    print(printable(text, sys.stdout))
+    on_terminal = sys.stdout.isatty()  # where a progress bar may be in the way
+    with tqdm.external_write_mode() if on_terminal else contextlib.nullcontext():
+        print(printable(text, sys.stdout))

@@ -20,7 +20,7 @@ from cvfinetune.data._folders import (
     is_hidden,
     is_image,
 )
-from cvfinetune.data._images import check_images, decoding_threads, skipped_images
+from cvfinetune.data._images import check_found, check_images, decoding_threads, skipped_images
 from cvfinetune.data._loader import Loader
 from cvfinetune.data._reading import (
     Source,
@@ -29,6 +29,7 @@ from cvfinetune.data._reading import (
     read_photos,
     trained_classes,
 )
+from cvfinetune.data._split_names import role_of
 from cvfinetune.data._upload import normalized_on, upload_batch
 
 __all__ = [

@@ -3,6 +3,7 @@
 import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from tqdm import tqdm
@@ -10,7 +11,7 @@ from tqdm import tqdm
 from cvfinetune.data._annotations import Annotations, Photo
 from cvfinetune.data._contrast import find_value_range, losses
 from cvfinetune.data._decoding import BadImage, ImageFile
-from cvfinetune.data._images import examined
+from cvfinetune.data._images import check_found, examined
 from cvfinetune.preprocessing import ValueRange
 from cvfinetune.tasks import as_words, names_in
 
@@ -19,11 +20,15 @@ _COMPARED_SIDE = 256  # larger JPEGs are decoded at a reduced size, which is sev
 
 
 class Finding(NamedTuple):
-    """One kind of trouble, with each case of it. One that is not `serious` can be lived with."""
+    """One kind of trouble, with each case of it. One that is not `serious` can be lived with.
+
+    `unusable` are the files that nothing further can be done with.
+    """
 
     title: str
     cases: list[str]
     serious: bool = True
+    unusable: Sequence[Path] = ()
 
 
 def check_photos(
@@ -32,14 +37,15 @@ def check_photos(
     """Decodes every photo. The first split is taken to be the one that is trained on."""
     splits = [(name, s.photos(role)) for s in sources for role, name in s.split_names.items()]
     located = [(n, photo) for n, (_, photos) in enumerate(splits) for photo in photos]
-    unreadable = []
+    unreadable: list[tuple[Path, str]] = []
     by_pixels: dict[bytes, list[tuple[int, Photo]]] = defaultdict(list)
     counts = [Counter[str]() for _ in splits]
     paths = [photo.path for _, photo in located]
+    check_found(paths)
     shown = tqdm(examined(paths, _digest), "reading", len(paths), leave=False, disable=None)
     for (n, photo), digest in zip(located, shown, strict=True):
         if isinstance(digest, BadImage):
-            unreadable.append(str(digest))
+            unreadable.append((photo.path, str(digest)))
         else:
             by_pixels[digest].append((n, photo))
             counts[n].update(names_in(photo.label))
@@ -62,7 +68,7 @@ def check_photos(
     first, trained = splits[0][0], counts[0]
     names = sorted({name for s in sources for name in (*s.class_names, *s.empty_classes)})
     findings = [
-        Finding("Unreadable files", unreadable),
+        Finding("Unreadable files", [why for _, why in unreadable], True, list(dict(unreadable))),
         Finding("Duplicates across splits", across_splits),
         Finding("Duplicates across classes", across_classes),
         Finding(f"Empty classes, with no photo in {first}", [n for n in names if not trained[n]]),

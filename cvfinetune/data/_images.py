@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 Paths = Sequence[str | os.PathLike[str]]
 _Found = TypeVar("_Found")
 _FILES_PER_TASK, _MOST_THREADS = 64, 8
+WHERE_ELSE = "If a table lists them, name the folder that they are in with --images FOLDER."
 
 
 @contextmanager
@@ -63,6 +64,14 @@ def check_images(annotations: Annotations, *, skip_bad: bool = False) -> Annotat
     return kept
 
 
+def check_found(paths: Paths) -> None:
+    """A few missing files are bad images. If most are missing, they were looked for in vain."""
+    missing = [path for path in paths if not os.path.lexists(path)]
+    if 2 * len(missing) > len(paths):
+        count = f"{len(missing):,} of {len(paths):,} images"
+        raise UserError(f"Cannot find {count}: {first_few(missing, 3)}. {WHERE_ELSE}")
+
+
 def skipped_images(paths: Paths, skip_bad: bool) -> set[int]:
     """The places of the bad files in `paths`. Without `skip_bad`, any is an error."""
 
@@ -85,9 +94,7 @@ def skipped_images(paths: Paths, skip_bad: bool) -> set[int]:
         ]
         advice = " Replace them, or pass --skip_bad_images." * (len(bad) < len(paths))
         if 2 * len(by_reason[MISSING]) > len(paths):
-            advice += (
-                " If a table lists them, name the folder that they are in with --images FOLDER."
-            )
+            advice += f" {WHERE_ELSE}"
         raise UserError(f"Cannot read {count}: {first_few(cases, 3)}.{advice}")
     listed = "\n  ".join("{} ({})".format(*error.args) for error in bad.values())
     logger.warning("Skipping %s:\n  %s", count, listed)

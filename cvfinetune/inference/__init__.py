@@ -1,9 +1,11 @@
-"""A trained model put to use: predictions, features, scores and export."""
+"""A trained model put to use: predictions, features, heatmaps, scores and export."""
 
+from cvfinetune.inference._explain import HEATMAP, Heatmap, check_name
 from cvfinetune.inference._loading import load
 from cvfinetune.inference._out_of_fold import OUT_OF_FOLD, write_out_of_fold
 from cvfinetune.inference._predictor import Predictor, results_of
 from cvfinetune.inference._scored import by_acquaintance, split_to_score, trained_digests
+from cvfinetune.inference._sorting import GALLERY_PAGE, Sorted, Sorter
 from cvfinetune.tasks import Evaluation, Prediction
 
-__all__ = ["Evaluation", "Prediction", "Predictor", "load"]
+__all__ = ["Evaluation", "Heatmap", "Prediction", "Predictor", "load"]

@@ -8,7 +8,7 @@ import collections
 import dataclasses
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +19,11 @@ from PIL import Image, ImageOps
 
 from cvfinetune import kernels
 from cvfinetune._storage import Outputs, marked, replacing
-from cvfinetune.errors import UserError
-from cvfinetune.models import Model, Stage
+from cvfinetune.data import read_image
+from cvfinetune.errors import UserError, nearest
+from cvfinetune.models import Model, Stage, infer
 from cvfinetune.options import advises_keywords
+from cvfinetune.preprocessing import as_rgb
 from cvfinetune.tasks import Displayed
 
 MARK = b"cvfinetune heatmap"
@@ -91,6 +93,36 @@ class Heatmap(Displayed):
     def _enlarged(self, size: tuple[int, int]) -> np.ndarray:
         heat = Image.fromarray(self.grid.astype(np.float32)).resize(size, Image.Resampling.BICUBIC)
         return np.asarray(heat).clip(0, 1)
+
+
+def heatmap_of(
+    model: Model, image: Any, label: str | None = None, min_side: int | None = None
+) -> Heatmap:
+    """For a path, PIL image or array. With `min_side`, a file may be decoded at a reduced size."""
+    names, recipe = names_by_row(model), model.preprocessing
+    if label is not None:
+        check_name(label, names.values(), model.task.noun)
+    if path := image if isinstance(image, str) else None:
+        photo = read_image(path, min_side and max(min_side, *recipe.shape), recipe.value_range)
+    else:
+        photo = as_rgb(image, recipe.value_range)
+    if label is None:  # from the very pixels that `predict` reads
+        seen = read_image(path, recipe.min_side, recipe.value_range) if path else photo
+        (logits,) = infer(model, model.prepare(seen)[None])
+        prediction = model.task.prediction(path, logits, names)
+        label = getattr(prediction, "labels", list(names.values()))[0]
+    evidence = model.task.evidence(spot_logits(model, photo)[..., list(names)])
+    return Heatmap(path, label, photo, as_heat(evidence[..., list(names.values()).index(label)]))
+
+
+def names_by_row(model: Model) -> dict[int, str]:
+    names = model.class_names or [str(row) for row in range(model.n_classes)]
+    return {row: name for row, name in enumerate(names) if name is not None}
+
+
+def check_name(label: str, names: Collection[str], noun: str) -> None:
+    if label not in names:
+        raise UserError(f"{label!r} is none of the model's {noun} (--label). {nearest(label, names)}")
 
 
 def spot_logits(model: Model, photo: Image.Image) -> np.ndarray:

@@ -3,23 +3,25 @@
 import contextlib
 import contextvars
 import dataclasses
+import functools
 import itertools
 import logging
 import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
-from tqdm import tqdm
 
 from cvfinetune import kernels
+from cvfinetune._console import progress
 from cvfinetune._storage import RunFolder
 from cvfinetune.data import (
     Annotations,
     Photo,
+    check_found,
     check_images,
     decoding_threads,
     find_images,
@@ -30,16 +32,18 @@ from cvfinetune.data import (
 from cvfinetune.errors import UserError
 from cvfinetune.features import Known
 from cvfinetune.inference import _scored
+from cvfinetune.inference._explain import Heatmap, heatmap_of, names_by_row
 from cvfinetune.inference._export import export
 from cvfinetune.inference._out_of_fold import OUT_OF_FOLD, out_of_fold
 from cvfinetune.models import Model, infer
 from cvfinetune.options import advises_keywords, advising, in_keywords
 from cvfinetune.runs import Run
-from cvfinetune.tasks import Classification, Results
+from cvfinetune.tasks import Classification, Predictions, Results
 
 _logger = logging.getLogger(__name__)
 _BATCH_PIXELS = 16 * 224 * 224
 _MOST_IMAGES = 64
+USUAL_LOSS = 0.05  # of known photos, under reject_unknown
 
 
 class Predictor:
@@ -88,6 +92,7 @@ class Predictor:
         *,
         skip_bad: bool = False,
         min_confidence: float = 0,
+        reject_unknown: bool | float = False,
     ) -> list[Any]:
         """For each image a `Prediction`, or by the task a `LabelPrediction` or `ValuePrediction`.
 
@@ -96,8 +101,17 @@ class Predictor:
             top: The number of classes in each prediction. By default one class, or all labels.
             skip_bad: Whether an unreadable file is only logged, and has no prediction.
             min_confidence: The probability below which a prediction is `unsure`.
+            reject_unknown: Whether images that are unlike any class get the `status` "unknown". A
+                number is the share of known photos that may be lost to that. True is 0.05.
         """
-        return list(self.stream(images, top, skip_bad=skip_bad, min_confidence=min_confidence))
+        each, predictions = self._each(images), Predictions()
+        # Paths are counted ahead. An iterator may yield more pixels than the memory holds.
+        listed = list(each) if isinstance(images, str | os.PathLike | Sequence) else each
+        total = len(listed) if isinstance(listed, list) else None
+        answers = self._answers(listed, top, skip_bad, min_confidence, reject_unknown)
+        for image, prediction in progress(answers, "predicting", total):
+            predictions.add(prediction, image)
+        return predictions
 
     def stream(
         self,
@@ -106,8 +120,42 @@ class Predictor:
         *,
         skip_bad: bool = False,
         min_confidence: float = 0,
+        reject_unknown: bool | float = False,
     ) -> Iterator[Any]:
-        """As `predict`, but it holds only one batch at a time."""
+        """As `predict`, but it holds only one batch at a time, and shows no progress."""
+        answers = self._answers(self._each(images), top, skip_bad, min_confidence, reject_unknown)
+        return (prediction for _, prediction in answers)
+
+    @advises_keywords()
+    def explain(self, image: Any, label: str | None = None) -> Heatmap:
+        """A heatmap of where one image speaks for a class, a label or a high number.
+
+        Args:
+            image: A file, a PIL image or an array.
+            label: One of `class_names`. By default the likeliest, or the first target.
+
+        Examples:
+            >>> import cvfinetune
+            >>> heatmap = cvfinetune.load("run").explain("new.jpg", label="red")
+            >>> heatmap.values.shape
+            (32, 40)
+            >>> heatmap.save("why.jpg")
+        """
+        self._named_rows()
+        images = list(itertools.islice(self._each(image), 2))
+        if len(images) != 1:
+            raise UserError("explain takes one image. Call it for each of several.")
+        return heatmap_of(self.model, images[0], None if label is None else str(label))
+
+    def _answers(
+        self,
+        images: Iterable[Any],
+        top: int | None,
+        skip_bad: bool,
+        min_confidence: float,
+        reject_unknown: bool | float,
+    ) -> Iterator[tuple[Any, Any]]:
+        """Each readable image with its prediction."""
         if top is not None and top < 1:
             raise UserError(f"top must be at least 1, not {top}.")
         if not 0 <= min_confidence <= 1:
@@ -116,16 +164,47 @@ class Predictor:
         with advising(in_keywords(given)):
             self.model.task.check_options(given)
         names, paths = self._named_rows(), []
-        for image, logits in self._outputs(self._each(images), skip_bad=skip_bad):
+        least = self._least_likeness(reject_unknown) if reject_unknown else None
+        compute = None if least is None else self._with_likeness
+        for image, output in self._outputs(images, compute, skip_bad):
             if path := image if isinstance(image, str) else None:
                 paths.append(path)
-            yield self.model.task.prediction(path, logits, names, **given)
+            logits, likeness = (output, None) if least is None else output
+            prediction = self.model.task.prediction(path, logits, names, **given)
+            if least is not None:
+                found = {"likeness": likeness, "unknown": not likeness >= least}
+                prediction = dataclasses.replace(prediction, **found)
+            yield image, prediction
         point_out_blank(paths, self.model.preprocessing.value_range)
+
+    def _least_likeness(self, share: bool | float) -> float:
+        share = USUAL_LOSS if share is True else share
+        if not 0 < share < 1:
+            raise UserError(f"reject_unknown must be above 0 and below 1, not {share}.")
+        if not self.known:
+            source, task = quoted(str(self._run.path if self._run else self._source)), self.model.task
+            how = f"--from {source}"
+            if not isinstance(task, Classification):
+                how = f"-mt {quoted(self.model.model_type)} --weights {source} --task {task.name}"
+                how += " --only_head"
+            raise UserError(
+                f"{self._source} does not store what known photos are like, so it cannot tell "
+                "unknown ones. This adds that, and solves the head anew from the labelled photos:\n"
+                f"  cvfinetune fit PHOTOS {how} -o NEW_RUN"
+            )
+        return self.known.threshold(share)
+
+    def _with_likeness(self, x: np.ndarray) -> Iterable[tuple[np.ndarray, float]]:
+        assert self.known
+        features = infer(self.model, x, stage := self.model.feature_stage)
+        logits = infer(self.model, features, start=self.model.stage_after(stage))
+        return zip(logits, self.known.likeness(features).tolist(), strict=True)
 
     def embed(self, images: Any, layer_name: str | None = None) -> np.ndarray:
         """One row of features for each image: what the head reads, or the output of a stage."""
-        layer_name = layer_name or self.model.feature_stage
-        features = [row for _, row in self._outputs(self._each(images), layer_name)]
+        stage = layer_name or self.model.feature_stage
+        compute = functools.partial(infer, self.model, layer_name=stage)
+        features = [row for _, row in self._outputs(self._each(images), compute)]
         if not features:
             raise UserError("There are no images to embed.")
         return np.stack(features)
@@ -158,12 +237,13 @@ class Predictor:
         known, unknown = _scored.by_acquaintance(split, listed, set(self.class_names))
         by_path = {str(photo.path): photo for photo in known}
         paths = [str(photo.path) for photo in known]
+        check_found(paths)
         advice = " Replace it, or pass --skip_bad_images."
         stored = out_of_fold(self._run, self.model, photos)
         fresh = [path for path in paths if path not in stored]
         computed = self._outputs(fresh, skip_bad=skip_bad, advice=advice)
         outputs = itertools.chain(((p, stored[p]) for p in paths if p in stored), computed)
-        shown = tqdm(outputs, "scoring", len(paths), leave=False, disable=None)
+        shown = progress(outputs, "scoring", len(paths))
         results = results_of(self.model, ((by_path[p], logits) for p, logits in shown), self.known)
         if not (scored := [outcome.path for outcome in results.outcomes]):
             raise UserError(f"None of the photos in {split} can be read.")
@@ -227,16 +307,17 @@ class Predictor:
     def _named_rows(self) -> dict[int, str]:
         if not self._has_head:
             raise UserError(f"{self._source} has no head, so it gives only features. Train one.")
-        return _names_by_row(self.model)
+        return names_by_row(self.model)
 
     def _outputs(
         self,
         images: Iterable[Any],
-        layer_name: str | None = None,
+        compute: Callable[[np.ndarray], Iterable[Any]] | None = None,
         skip_bad: bool = False,
         advice: str = "",
-    ) -> Iterator[tuple[Any, np.ndarray]]:
-        """Each readable image with its output."""
+    ) -> Iterator[tuple[Any, Any]]:
+        """Each readable image with its logits, or with what `compute` gives for it in a batch."""
+        compute = compute or functools.partial(infer, self.model)
         size = min(max(_BATCH_PIXELS // math.prod(self.model.preprocessing.shape), 1), _MOST_IMAGES)
         images = iter(images)
         # In a context of its own, the promise does not reach the code that runs between yields.
@@ -255,7 +336,7 @@ class Predictor:
                             raise UserError(f"{x}{advice}") from x
                     if ready:
                         readable, inputs = zip(*ready, strict=True)
-                        outputs = context.run(infer, self.model, np.stack(inputs), layer_name)
+                        outputs = context.run(compute, np.stack(inputs))
                         yield from zip(readable, outputs, strict=True)
             finally:
                 context.run(promise.close)
@@ -274,7 +355,7 @@ def results_of(
     model: Model, scored: Iterable[tuple[Photo, np.ndarray]], known: Known | None = None
 ) -> Results:
     """From photos and their logits."""
-    task, names = model.task, _names_by_row(model)
+    task, names = model.task, names_by_row(model)
     rows = {name: row for row, name in names.items()}
     outcomes = [
         task.outcome(str(photo.path), task.truth(photo.label, rows), logits, names)
@@ -285,12 +366,8 @@ def results_of(
         np.bincount(known.rows, known.counts) if known and isinstance(task, Classification) else []
     )
     learnt = dict(zip(rows, map(int, counts), strict=False))
-    return task.results(title, "", "", list(rows), outcomes, task=task, learnt=learnt)
-
-
-def _names_by_row(model: Model) -> dict[int, str]:
-    names = model.class_names or [str(row) for row in range(model.n_classes)]
-    return {row: name for row, name in enumerate(names) if name is not None}
+    more: Any = {"task": task, "learnt": learnt, "explain": functools.partial(heatmap_of, model)}
+    return task.results(title, "", "", list(rows), outcomes, **more)
 
 
 def _each_image(images: Any, is_deep: bool) -> Iterator[Any]:

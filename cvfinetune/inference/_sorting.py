@@ -54,6 +54,7 @@ class Sorter:
     Attributes:
         photos: Those that were given, less any that an earlier sorting has put into the folder.
         fresh: Those of them that were never sorted into it.
+        n_before: The number of the others.
         counts: The photos that `add` has put into each folder.
     """
 
@@ -84,7 +85,7 @@ class Sorter:
         with decoding_threads() as threads:
             self._digests = dict(zip(self.photos, threads.map(_digest, self.photos), strict=True))
         self.fresh = {path for path, digest in self._digests.items() if digest not in earlier}
-        self.n_before = len(self._digests) - len(self.fresh)
+        self.n_before, self._n_added = len(self._digests) - len(self.fresh), 0
 
     def check(self, overwrite: bool, inputs: list[Any]) -> None:
         Outputs({self.gallery: GALLERY_PAGE}, overwrite, "--sort_into").check(inputs)
@@ -106,21 +107,31 @@ class Sorter:
         for place in places:
             self._put(source, self.folder / place / name)
         self.counts.update(places)
+        self._n_added += 1
         said = ", ".join(prediction.words()[: max(len(names), 1)])
         entry = [self._digests[prediction.path], places, said, prediction.sureness]
         with (self.folder / _RECORD).open("a" if self._record else "w", encoding="ascii") as file:
             file.write("\n" + json.dumps(entry))  # so that a torn line spoils no other
         self._record[entry[0]] = entry[1:]
 
+    def summary(self) -> str:
+        """What `add` has done, with the folders that are set apart last."""
+        places = sorted(self.counts, key=lambda place: (place in (UNSURE, UNKNOWN), place))
+        title = f"Sorted {self._n_added:,} photo{'s' * (self._n_added != 1)} into {self.folder}"
+        if self.n_before:
+            title += f", and left {self.n_before:,} that had been sorted before"
+        lines = [f"{self.counts[place]:7,}  {place}" for place in places]
+        return "\n".join([title + (":" if lines else "."), *lines])
+
     def contents(self) -> list[Sorted]:
-        """The sorted photos that are still there, wherever they are now, the least sure first."""
+        """The sorted photos that are still there, the least sure first and moved ones last."""
         found = []
         for digest, paths in self._present().items():
             for path in paths if digest in self._record else ():
                 places, said, sureness = self._record[digest]
                 place = path.relative_to(self.folder).parts[0]
                 found.append(Sorted(path, place, said, sureness, place not in places))
-        return sorted(found, key=lambda photo: (photo.sureness, photo.path))
+        return sorted(found, key=lambda photo: (photo.is_moved, photo.sureness, photo.path))
 
     def _put(self, source: Path, target: Path) -> None:
         try:

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+SHOWN_PREDICTIONS = 24  # in a notebook
+
 
 class Displayed:
     """In a notebook it shows as pictures and tables."""
@@ -47,6 +49,29 @@ class Answered(Displayed):
     def rows(self) -> Iterable[tuple[Any, ...]]:
         """Its rows in `predict --csv`, without the path."""
         raise NotImplementedError
+
+
+class Predictions(Displayed, list[Any]):
+    """A list, which keeps the first few images that have no path so that it can show them."""
+
+    def __init__(self, items: Iterable[Any] = (), images: Iterable[tuple[Any, Any]] = ()) -> None:
+        super().__init__(items)
+        self._images = list(images)
+
+    def __getitem__(self, place: Any) -> Any:
+        found = super().__getitem__(place)
+        return Predictions(found, self._images) if isinstance(place, slice) else found
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
+
+    def add(self, prediction: Any, image: Any) -> None:
+        if prediction.path is None and len(self) < SHOWN_PREDICTIONS:
+            self._images.append((prediction, image))
+        self.append(prediction)
+
+    def image_of(self, prediction: Any) -> Any:
+        return next((image for own, image in self._images if own is prediction), prediction.path)
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,7 @@ def test_advice_names_only_flags_of_that_command(troubles, command, capsys, capl
         except (UserError, SystemExit) as error:
             advised |= set(re.findall(FLAG, str(error)))
     advised |= set(re.findall(FLAG, caplog.text))
-    assert {"--label_column"} <= advised <= flags
+    assert {"--images", "--label_column"} <= advised <= flags
 
 
 @pytest.mark.parametrize(
