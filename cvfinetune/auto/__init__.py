@@ -4,6 +4,7 @@ import importlib
 from typing import Any
 
 from cvfinetune.auto._fit import Stopped, fit, run_fit
+from cvfinetune.auto._review import review_photos, write_doubts
 
 __all__ = ["RateSweep", "find_rate", "fit"]
 

@@ -72,7 +72,7 @@ class Collection:
         learnt = check_images(
             source.validating_on(source.test_uuids), skip_bad=asked.skip_bad_images
         )
-        trained, validated = (_in_order(learnt.photos(role)) for role in (Role.TRAIN, Role.VAL))
+        trained, validated = (in_order(learnt.photos(role)) for role in (Role.TRAIN, Role.VAL))
         labels = [photo.label for photo in trained]
         present = {name for label in labels for name in names_in(label)}
         self.class_names = [name for name in source.class_names if name in present]
@@ -91,7 +91,7 @@ class Collection:
 
         known, self.unknown = by_acquaintance(self.test_name, test, rows) if test else ([], {})
         bad = skipped_images([photo.path for photo in known], asked.skip_bad_images)
-        self.test = _in_order([photo for n, photo in enumerate(known) if n not in bad])
+        self.test = in_order([photo for n, photo in enumerate(known) if n not in bad])
         self.unreadable = sorted(map(str, [*learnt.skipped, *(known[n].path for n in bad)]))
         self.trained_on = _copies("test", self.test, self.photos)
         _copies("validation", validated, trained)
@@ -129,7 +129,7 @@ class Collection:
         return Annotations(self._root, samples, self.class_names, task=self.task)
 
 
-def _in_order(photos: list[Photo]) -> list[Photo]:
+def in_order(photos: list[Photo]) -> list[Photo]:
     with decoding_threads() as threads:
         digests = threads.map(content_digest, (photo.path for photo in photos))
         ordered = sorted((p.label, digest, p) for p, digest in zip(photos, digests, strict=True))

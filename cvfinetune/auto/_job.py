@@ -32,6 +32,7 @@ from cvfinetune.kernels import fixed_weights, gains_from_mixed
 from cvfinetune.models import Model, ModelFactory
 from cvfinetune.options import FitOptions, sides
 from cvfinetune.preprocessing import ValueRange
+from cvfinetune.tasks import Task
 
 
 class Job:
@@ -44,7 +45,7 @@ class Job:
         found = (
             None if asked.value_range or as_released else find_value_range(photos.training_paths)
         )
-        self._model = _backbone(asked, photos, found).to_device(device)
+        self._model = backbone(asked, photos.class_names, photos.task, found).to_device(device)
         if value_range := self._model.preprocessing.value_range:
             show("Pixels from {:g} to {:g} are black to white.".format(*value_range))
         point_out_blank(photos.paths, value_range)
@@ -155,9 +156,8 @@ class Job:
 
     def _other_backbone(self, model_type: str) -> Model:
         asked, value_range = self._asked, self._model.preprocessing.value_range
-        model = _backbone(
-            dataclasses.replace(asked, model_type=model_type), self._photos, value_range
-        )
+        asked = dataclasses.replace(asked, model_type=model_type)
+        model = backbone(asked, self._photos.class_names, self._photos.task, value_range)
         self._offer_maximum(model)
         return model.to_device(self._model.device)
 
@@ -203,14 +203,16 @@ def _precision(asked: FitOptions, record: Record | None, fastest: str, foreign: 
     return asked.precision or ("fp32" if planned == foreign else planned)
 
 
-def _backbone(asked: FitOptions, photos: Collection, value_range: ValueRange | None) -> Model:
+def backbone(
+    asked: FitOptions, names: list[str], task: Task, value_range: ValueRange | None
+) -> Model:
     options = asked.for_training()
     seed_globals(asked.seed, Stream.INITIAL_WEIGHTS)
-    model = ModelFactory.new(asked.model_type, n_classes=len(photos.class_names))
+    model = ModelFactory.new(asked.model_type, n_classes=len(names))
     set_up(
         model, find_weights(options, chainer.Chain(model=model)), options, value_range=value_range
     )
     if asked.plain_head:
         model.use_plain_head()
-    model.class_names, model.task = list(photos.class_names), photos.task
+    model.class_names, model.task = list(names), task
     return model

@@ -99,9 +99,10 @@ def _predict(
 
     marks = args.min_confidence is not None or args.reject_unknown is not None
     columns = (*model.model.task.columns, *["status"] * marks)
+    top = None if isinstance(args.top, _Usual) else args.top
     predictions = model.stream(
         paths,
-        None if isinstance(args.top, _Usual) else args.top,
+        None if sorter and "present" in columns else top,  # a photo is sorted by all its labels
         skip_bad=True,
         min_confidence=args.min_confidence or 0,
         reject_unknown=args.reject_unknown or False,
@@ -117,7 +118,7 @@ def _predict(
         every = itertools.chain(filter(None, [first]), predictions)
         for prediction in stack.enter_context(progress(every, "predicting", len(paths))):
             done += 1
-            for row in prediction.rows():
+            for row in itertools.islice(prediction.rows(), top):
                 cells = [*row, *[prediction.status] * marks]
                 console.show(cells, prediction.path)
                 if write:

@@ -8,7 +8,7 @@ from cvfinetune.data._check import check_photos
 from cvfinetune.data._config import DataConfig, DatasetEntry
 from cvfinetune.data._contrast import find_value_range, point_out_blank, read_stretched
 from cvfinetune.data._dataset import ImageDataset, is_built_in
-from cvfinetune.data._decoding import Snapshot, read_image
+from cvfinetune.data._decoding import BadImage, Snapshot, read_image
 from cvfinetune.data._folders import (
     CLASS_NAMES,
     GALLERY,

@@ -122,7 +122,9 @@ def names_by_row(model: Model) -> dict[int, str]:
 
 def check_name(label: str, names: Collection[str], noun: str) -> None:
     if label not in names:
-        raise UserError(f"{label!r} is none of the model's {noun} (--label). {nearest(label, names)}")
+        raise UserError(
+            f"{label!r} is none of the model's {noun} (--label). {nearest(label, names)}"
+        )
 
 
 def spot_logits(model: Model, photo: Image.Image) -> np.ndarray:
@@ -136,7 +138,11 @@ def spot_logits(model: Model, photo: Image.Image) -> np.ndarray:
         try:
             return _spot_logits(model, photo, is_rigid=False)
         except (InvalidType, ValueError):  # a head of a user's own may take only one size
+            pass
+        try:
             return _spot_logits(model, photo, is_rigid=True)
+        except (InvalidType, ValueError) as error:
+            raise UserError(f"The top of {model.model_type} cannot judge one spot.") from error
 
 
 def as_heat(evidence: np.ndarray) -> np.ndarray:

@@ -16,7 +16,7 @@ import numpy as np
 from PIL import Image
 
 from cvfinetune import kernels
-from cvfinetune._console import progress
+from cvfinetune._console import command_line, progress
 from cvfinetune._storage import RunFolder
 from cvfinetune.data import (
     Annotations,
@@ -182,15 +182,15 @@ class Predictor:
         if not 0 < share < 1:
             raise UserError(f"reject_unknown must be above 0 and below 1, not {share}.")
         if not self.known:
-            source, task = quoted(str(self._run.path if self._run else self._source)), self.model.task
-            how = f"--from {source}"
+            source, task = self._run.path if self._run else self._source, self.model.task
+            how = ["--from", source]
             if not isinstance(task, Classification):
-                how = f"-mt {quoted(self.model.model_type)} --weights {source} --task {task.name}"
-                how += " --only_head"
+                how = ["-mt", self.model.model_type, "--weights", source]
+                how += ["--task", task.name, "--only_head"]
             raise UserError(
                 f"{self._source} does not store what known photos are like, so it cannot tell "
                 "unknown ones. This adds that, and solves the head anew from the labelled photos:\n"
-                f"  cvfinetune fit PHOTOS {how} -o NEW_RUN"
+                f"  cvfinetune fit PHOTOS {command_line(*how)} -o NEW_RUN"
             )
         return self.known.threshold(share)
 
@@ -366,7 +366,8 @@ def results_of(
         np.bincount(known.rows, known.counts) if known and isinstance(task, Classification) else []
     )
     learnt = dict(zip(rows, map(int, counts), strict=False))
-    more: Any = {"task": task, "learnt": learnt, "explain": functools.partial(heatmap_of, model)}
+    explain = functools.partial(heatmap_of, model, min_side=1)  # for thumbnails
+    more: Any = {"task": task, "learnt": learnt, "explain": explain}
     return task.results(title, "", "", list(rows), outcomes, **more)
 
 

@@ -1,22 +1,17 @@
 """report.html: one page that needs no other file, no network and no script."""
 
-import base64
-import io
 import itertools
 import os
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
-from cvfinetune._storage import REPORT, Outputs, replacing
-from cvfinetune.data import Snapshot, read_stretched
-from cvfinetune.errors import UserError
+from cvfinetune._storage import REPORT, Outputs
 from cvfinetune.options import advises_keywords
-from cvfinetune.tasks import NO_CLASS, Evaluation, Plot, Results, percent
-from cvfinetune.training.extensions import as_png
+from cvfinetune.report._html import write_page
+from cvfinetune.report._terms import terms_of
+from cvfinetune.tasks import NO_CLASS, Evaluation, Plot, Results
 
-_PAIRS, _THUMBNAIL_SIDE = 20, 240
+_PAIRS = 20
 _THRESHOLDS = (0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
 
 
@@ -33,20 +28,10 @@ def write_report(
     """
     path, photos = Path(path).expanduser(), (outcome.path for outcome in evaluation.outcomes)
     Outputs({path: REPORT}, overwrite).check([evaluation.weights, *photos])
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, "."),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters |= {"percent": percent, "thumbnail": _thumbnail, "drawn": _drawn}
     of_classes = _of_classes(evaluation) if isinstance(evaluation, Evaluation) else {}
-    page = environment.get_template("classes.html" if of_classes else "report.html").render(
-        evaluation=evaluation, curves=_curves(evaluation), trials=_trials(evaluation), **of_classes
-    )
-    with replacing(path) as file:
-        file.write(page.encode(errors="replace"))  # a file's name need not be valid Unicode
+    parts = {"curves": _curves(evaluation), "trials": _trials(evaluation)} | of_classes
+    template = "classes.html" if of_classes else "report.html"
+    write_page(path, template, evaluation=evaluation, terms=terms_of(evaluation), **parts)
 
 
 def _of_classes(evaluation: Evaluation) -> dict[str, Any]:
@@ -108,21 +93,3 @@ def _coverage(evaluation: Evaluation) -> Plot:
     points = [(100 * n / len(ranked), 100 * right / n) for n, right in enumerate(hits, 1)]
     title = "Accuracy against the share of photos answered"
     return Plot(title, "photos answered, %", "accuracy on them, %", {"surest first": points}, {})
-
-
-def _drawn(plot: Plot) -> str:
-    return _address("png", as_png(plot.lines, plot.x_name, plot.y_name, dots=plot.dots))
-
-
-def _thumbnail(path: str) -> str | None:
-    try:
-        image = read_stretched(Snapshot(path), _THUMBNAIL_SIDE)
-    except UserError:  # it has gone since it was scored
-        return None
-    image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
-    image.save(buffer := io.BytesIO(), "JPEG", quality=80, comment=b"")
-    return _address("jpeg", buffer.getvalue())
-
-
-def _address(kind: str, content: bytes) -> str:
-    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"

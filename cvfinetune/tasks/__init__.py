@@ -13,7 +13,16 @@ from cvfinetune.tasks._heads import Head, Heads, Regularisation
 from cvfinetune.tasks._multi_label import BinaryCrossEntropy, LabelPrediction, MultiLabel
 from cvfinetune.tasks._predictions import SHOWN_PREDICTIONS, Answered, Displayed, Predictions
 from cvfinetune.tasks._regression import Regression, SquaredError, ValuePrediction
-from cvfinetune.tasks._results import Case, Doubt, Gallery, LabelReview, Plot, Results, Table, percent
+from cvfinetune.tasks._results import (
+    Case,
+    Doubt,
+    Gallery,
+    LabelReview,
+    Plot,
+    Results,
+    Table,
+    percent,
+)
 from cvfinetune.tasks._score import Score
 from cvfinetune.tasks._targets import LabelRow, Target, Values, as_mark, as_words, names_in, places
 from cvfinetune.tasks._task import (

@@ -251,6 +251,13 @@ class MultiLabel(Task):
         counts = Counter(name for target in targets for name in names_in(target))
         return [f"{name} ({counts[name]:,})" for name in names if counts[name]]
 
+    def as_cell(self, target: Target) -> str:
+        cell = (self.separator or ";").join(names_in(target))
+        return cell + ";" * ("," in cell and not self.separator)  # or else commas would separate
+
+    def as_words(self, target: Target) -> str:
+        return ", ".join(names_in(target)) or _NO_LABEL
+
     def balancing(self, encoded: np.ndarray, n_rows: int) -> list[float]:
         present = encoded.sum(0, np.float64)
         return (np.maximum(len(encoded) - present, 1) / np.maximum(present, 1)).tolist()

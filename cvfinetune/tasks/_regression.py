@@ -23,6 +23,7 @@ from cvfinetune.tasks._task import Loss, Task
 _logger = logging.getLogger(__name__)
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?", re.ASCII)
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+_PAIR = r"([^=;]+)=([^=;]*)(?:;|$)"
 _COVERAGE = 0.9
 _MOST_STRATA, _FEWEST_IN_STRATUM = 10, 14
 _MOST_DOTS, _MOST_PHOTOS = 2000, 24
@@ -289,6 +290,8 @@ def _by_name(row: LabelRow, known: Sequence[str]) -> dict[str, str]:
     cells = {name: cell.replace("\N{MINUS SIGN}", "-") for name, cell in row.cells.items()}
     if list(cells) == ["target", "value"] and not _NUMBER.fullmatch(cells["target"]):
         return {cells["target"]: cells["value"]}  # as `predict` writes them
+    if list(cells) == ["label"] and re.fullmatch(f"({_PAIR}){{2,}}", cells["label"]):
+        return dict(re.findall(_PAIR, cells["label"]))  # as `check --csv` writes them
     if len(cells) == 1 and (len(known) == 1 or row.is_folder):
         return dict(zip(known or ["value"], cells.values(), strict=False))
     return cells

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
+from decimal import Decimal
 from typing import Any, ClassVar, Self
 
 import chainer
@@ -130,6 +131,18 @@ class Task:
         """A few words on each of the names, for the lines that say what was read."""
         return list(names)
 
+    def as_cell(self, target: Target) -> str | Decimal:
+        """One cell of a table, from which `read` gets the target back."""
+        if isinstance(target, str):
+            return target
+        if len(target) == 1:
+            return Decimal(f"{target[0][1]:.12g}")
+        return ";".join(f"{name}={value:.12g}" for name, value in target)
+
+    def as_words(self, target: Target) -> str:
+        """The same for people."""
+        return target if isinstance(target, str) else ", ".join(f"{k} {v:.4g}" for k, v in target)
+
     def for_training(self, targets: Sequence[Target], names: Sequence[str]) -> Self:
         """The task of a fresh head that is to learn these."""
         return self
@@ -202,7 +215,7 @@ class Task:
     def doubts(
         self, logits: np.ndarray, encoded: np.ndarray, names: Sequence[str]
     ) -> tuple[np.ndarray, list[Target]]:
-        """From out-of-fold logits: the log odds that each photo's target is wrong, and a better one.
+        """From out-of-fold logits: the log odds that each target is wrong, and a better one.
 
         A wrong number may be anywhere, and a right one is off by an error with heavy tails.
         """
