@@ -67,7 +67,7 @@ def main(argv: list[str]) -> None:
     given = (name for name in ("min_confidence", "sort_into") if vars(args)[name] is not None)
     model.model.task.check_options(given)
     paths = list(itertools.chain.from_iterable(map(find_images, args.photos)))
-    inputs = [*model.files(), *paths]
+    inputs: list[Any] = [*model.files(), *paths]
     if args.csv:
         kinds = {Path(args.csv).expanduser(): unedited(*_HEADERS)}
         Outputs(kinds, args.overwrite, "--csv").check(inputs)

@@ -40,7 +40,7 @@ def review_labels(
     odds = np.full(len(photos), -np.inf)
     if is_judged.any():
         odds[is_judged], suggested = model.task.doubts(logits[is_judged], targets[is_judged], names)
-        for n, target in zip(np.flatnonzero(is_judged), suggested, strict=True):
+        for n, target in zip(np.flatnonzero(is_judged).tolist(), suggested, strict=True):
             score = float(np.exp(-np.logaddexp(0, -odds[n])))
             differs = target != photos[n].label
             doubts[n] = Doubt(

@@ -169,7 +169,7 @@ class Predictor:
         for image, output in self._outputs(images, compute, skip_bad):
             if path := image if isinstance(image, str) else None:
                 paths.append(path)
-            logits, likeness = (output, None) if least is None else output
+            logits, likeness = (output, 0.0) if least is None else output
             prediction = self.model.task.prediction(path, logits, names, **given)
             if least is not None:
                 found = {"likeness": likeness, "unknown": not likeness >= least}

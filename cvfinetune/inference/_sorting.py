@@ -81,7 +81,7 @@ class Sorter:
         present = self._present()
         self._taken = {_folded(path.name) for paths in present.values() for path in paths}
         self._record = self._read_record() if present else {}  # an emptied folder starts afresh
-        earlier = present.keys() | self._record.keys()
+        earlier = {*present, *self._record}
         with decoding_threads() as threads:
             self._digests = dict(zip(self.photos, threads.map(_digest, self.photos), strict=True))
         self.fresh = {path for path, digest in self._digests.items() if digest not in earlier}
@@ -112,7 +112,7 @@ class Sorter:
         entry = [self._digests[prediction.path], places, said, prediction.sureness]
         with (self.folder / _RECORD).open("a" if self._record else "w", encoding="ascii") as file:
             file.write("\n" + json.dumps(entry))  # so that a torn line spoils no other
-        self._record[entry[0]] = entry[1:]
+        self._record[self._digests[prediction.path]] = entry[1:]
 
     def summary(self) -> str:
         """What `add` has done, with the folders that are set apart last."""
@@ -159,7 +159,7 @@ class Sorter:
         self._taken.add(_folded(name))
         return name
 
-    def _present(self) -> dict[str | None, list[Path]]:
+    def _present(self) -> dict[str, list[Path]]:
         paths = images_below(self.folder) if self.folder.is_dir() else []
         found = defaultdict(list)
         with decoding_threads() as threads:

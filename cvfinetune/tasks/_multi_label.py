@@ -321,7 +321,7 @@ class MultiLabel(Task):
         odds = against + np.log(0.01)
         worst = odds.max(1, keepdims=True)
         better = has ^ ((against > 0) & (odds >= np.minimum(worst, 0)))
-        rows = [sorted(names[n] for n in np.flatnonzero(row)) for row in better]
+        rows = [sorted(names[n] for n in np.flatnonzero(row).tolist()) for row in better]
         return worst[:, 0], [tuple((name, 1.0) for name in row) for row in rows]
 
     def prediction(

@@ -1,0 +1,45 @@
+import shutil
+from unittest import mock
+
+import numpy as np
+import pytest
+from album import Album
+from matplotlib.figure import Figure
+from PIL import Image
+
+from cvfinetune.models import Classifier, ModelFactory
+
+
+@pytest.fixture
+def blank_plots():
+    with _blank_plots():
+        yield
+
+
+def _blank_plots():
+    """Drawing them would take most of a tiny fit's time."""
+    return mock.patch.object(
+        Figure, "savefig", lambda _, file, **__: Image.new("L", (1, 1)).save(file, "PNG")
+    )
+
+
+@pytest.fixture(scope="session")
+def _fitted(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch, _blank_plots():
+        patch.setenv("CVFINETUNE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.chdir(root := tmp_path_factory.mktemp("fitted"))
+        np.random.seed(0)
+        Classifier(ModelFactory.new("tiny.Net")).save("backbone.npz")
+        album = Album("backbone.npz")
+        album.fit(album.colours(red=30, green=30, blue=30), only_head=True, input_size=32)
+        album.colours("card", red=3, green=3, blue=3)
+    return root
+
+
+@pytest.fixture
+def fitted(_fitted, tmp_path, monkeypatch, blank_plots):
+    """In a folder with photos/, their run/, and a card/ of nine more. Returns an `Album`."""
+    monkeypatch.chdir(shutil.copytree(_fitted, tmp_path / "desk"))
+    album = Album("backbone.npz")
+    album.rng = np.random.default_rng(1)
+    return album
