@@ -70,12 +70,20 @@ def _logits(
     model: Model, features: np.ndarray, targets: np.ndarray, folds: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Out of fold, and which photos have them."""
-    logits = np.zeros(targets.shape, np.float32)
+    choices = model.task.heads.regularisations
+    logits = np.zeros((len(choices), *targets.shape), np.float32)
     is_judged = np.full(len(folds), len(set(folds.tolist())) > 2)
     for fold in np.unique(folds[is_judged]):
-        heads = model.task.heads(model, features[folds != fold], targets[folds != fold], False)
-        logits[folds == fold] = heads.solved(heads.regularisations[0])(features[folds == fold])
-    return logits, is_judged
+        inside, taught = folds == fold, targets[folds != fold]
+        heads = model.task.heads(model, features[~inside], taught, False)
+        logits[:, inside] = [heads.solved(each)(features[inside]) for each in choices]
+        is_untaught = np.ptp(taught, axis=0) == 0  # such as a label that only this fold has
+        is_judged[inside] = (targets[inside] == taught[0])[:, is_untaught].all(1)
+
+    def loss(each: np.ndarray) -> float:
+        return model.task.score(each[is_judged], targets[is_judged], False).figures["loss"]
+
+    return min(logits, key=loss) if is_judged.any() else logits[0], is_judged
 
 
 def _class_logits(

@@ -88,7 +88,7 @@ def test_other_tasks_get_a_table_that_is_read_back(fitted, task, header, cells):
     cell = dict(zip(("red", "blue", "green"), cells, strict=True))
     rows = [f"{path},{cell[path.parent.name]}\n" for path in Path("photos").glob("*/*")]
     Path("given.csv").write_text(f"path,{header}\n" + "".join(rows))
-    check(f"given.csv --task {task.name} --label_column {header.replace(',', ' ')}")
+    check(f"given.csv --task {task.name} --label_column {header.replace(',', ' --label_column ')}")
     assert any("was_blue" in row["path"] for row in fitted.rows("doubts.csv")[:2])
 
     def targets(table, **choices):
@@ -100,13 +100,15 @@ def test_other_tasks_get_a_table_that_is_read_back(fitted, task, header, cells):
 
 
 def test_check_and_evaluate_find_a_tables_photos_with_images(fitted, capsys):
-    rows = [f"{path.relative_to('card')},{path.parent.name}\n" for path in Path("card").glob("*/*")]
+    Path("../far").mkdir()
+    for n, path in enumerate(paths := list(Path("card").glob("*/*"))):
+        path.rename(f"../far/{n}{path.parent.name}.png")
+    rows = [f"{n}{path.parent.name}.png,{path.parent.name}\n" for n, path in enumerate(paths)]
     Path("table.csv").write_text("path,label\n" + "".join(rows))
-    shutil.move("card", "../far/away")
     for command in "check table.csv", "evaluate run table.csv":
         with pytest.raises(UserError, match="--images FOLDER"):
             main(command.split())
-        main([*command.split(), "--images", "../far/away"])
+        main([*command.split(), "--images", "../far"])
         assert "9 photos" in capsys.readouterr().out
 
 
