@@ -48,7 +48,7 @@ class DatasetEntry:
         rescale_size: The side of the square in which part coordinates are given. None or -1
             stands for the image's own pixels.
         path_column: In a CSV, the header or number of the column with the files.
-        label_column: The same for the labels, or a list of columns of 0 and 1.
+        label_column: The same for the labels, or a list of columns of 0 and 1, or of numbers.
         group_column: The same for values whose photos stay on one side of a split.
         images: The folder below which a table's photos are, if its paths do not lead to them.
     """
@@ -122,7 +122,10 @@ class DataConfig:
         n_classes = entry.integer("n_classes")
         if n_classes is not None and n_classes < 1:
             raise UserError(f"{entry}: n_classes must be 1 or more, not {n_classes}.")
-        columns: dict[str, Any] = {key: entry.text(key, "") or None for key in _COLUMN_KEYS}
+        columns: dict[str, Any] = {
+            key: (entry.texts(key) if key == "label_column" else entry.text(key, "")) or None
+            for key in _COLUMN_KEYS
+        }
         folder = self._base / self._top.path("DATA_DIR", ".") / entry.path("folder")
         return DatasetEntry(
             root=folder / entry.path("annotations", "."),
@@ -198,6 +201,12 @@ class _Section:
         if type(value) not in (str, int, datetime.date):  # the last two print as they were written
             raise UserError(f"{self}: {key} must be text, not {value!r:.40}. Put it in quotes.")
         return str(value)
+
+    def texts(self, key: str) -> str | list[str]:
+        """As `text`, or a list of them."""
+        if not isinstance(values := self.values.get(key), list):
+            return self.text(key, "")
+        return [_Section({key: value}, self._file, self._keys).text(key) for value in values]
 
     def path(self, key: str, default: str | None = None) -> Path:
         return Path(os.path.expanduser(self.text(key, default).replace("\\", "/")))

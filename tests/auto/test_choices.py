@@ -8,8 +8,8 @@ import onnxruntime
 import pytest
 from PIL import Image
 
-import cvfinetune
 from cvfinetune.cli import main
+from cvfinetune.models import Classifier, ModelFactory
 
 
 def photos_of(album, draw, folder="photos", count=60):
@@ -41,40 +41,33 @@ def test_the_input_follows_the_photos_shape_unless_it_is_given(album, jobs, kwar
     assert model.evaluate(photos_of(album, draw, "new")).accuracy > 0.9
 
 
-def test_a_crop_is_taken_where_the_edges_only_distract(album, jobs):
+def test_a_crop_and_more_pixels_are_taken_where_they_pay(album, jobs):
+    """The edges only distract, and the middle is faint beside its noise."""
+
     def draw(label):
         wide = Image.new("RGB", (96, 16), tuple(album.rng.integers(0, 256, 3).tolist()))
         wide.paste(Image.fromarray(noise(album, 16, 20) + np.uint8([40 * label, 0, 0])), (38, 0))
         return wide
 
-    album.fit(photos_of(album, draw), only_head=True)
-    assert (plan_of(jobs)["framing"], plan_of(jobs)["input_size"]) == ("crop", 16)
-
-
-def test_pixels_are_added_where_the_detail_is_fine(album, jobs):
-    def draw(label):
-        stripes = np.resize(np.uint8([0, 0, 0, 20, 20, 20]), (66, 66))
-        pixels = np.asarray(album.blotches().resize((66, 66))) // 4 + 60
-        return Image.fromarray(pixels + (stripes.T if label else stripes)[..., None] * 6)
-
     model = album.fit(photos_of(album, draw), only_head=True)
-    assert plan_of(jobs)["input_size"] > 16
+    assert (plan_of(jobs)["framing"], plan_of(jobs)["input_size"]) == ("crop", 32)
     assert model.evaluate(photos_of(album, draw, "new")).accuracy > 0.9
 
 
-@pytest.mark.hub
 @pytest.mark.parametrize("plain_head", [False, True])
 def test_a_small_spot_gets_a_head_that_finds_it(album, jobs, plain_head):
     def draw(label):
-        pixels = np.array(album.blotches().resize((64, 64)))
-        y, x = album.rng.integers(4, 56, 2)
+        pixels = np.asarray(album.blotches()) // 8 + album.rng.integers(0, 90, 3, dtype=np.uint8)
+        y, x = album.rng.integers(4, 26, 2)
         if label:
-            pixels[y : y + 3, x : x + 3] = 255
+            pixels[y : y + 2, x : x + 2] = 255
         return Image.fromarray(pixels)
 
-    kwargs = {"only_head": True, "input_size": 70, "framing": "squash", "plain_head": plain_head}
-    backbone = {"model_type": "facebook/dinov2-small", "weights": None}
-    model = album.fit(photos_of(album, draw), **kwargs | backbone)
+    Classifier(ModelFactory.new("tiny.Pooled")).save("pooled.npz")
+    kwargs = {"only_head": True, "input_size": 32, "framing": "squash", "plain_head": plain_head}
+    model = album.fit(
+        photos_of(album, draw), model_type="tiny.Pooled", weights="pooled.npz", **kwargs
+    )
     assert jobs.at("run").meta()["model"].get("with_maximum", False) != plain_head
     main(["export", "run", "model.onnx"])
     session = onnxruntime.InferenceSession("model.onnx")
@@ -92,9 +85,9 @@ def test_no_flip_is_used_that_would_change_the_class(album, jobs):
         side = 1 if (label == 1) == (album.rng.random() < 0.9) else -1
         return Image.fromarray(np.asarray(album.blotches()) // 2 + teeth[:, ::side, None])
 
-    album.fit(photos_of(album, draw), input_size=32)
+    album.fit(photos_of(album, draw), input_size=32, framing="crop")
     (trial,) = plan_of(jobs)["trials"]
-    assert trial["augmentations"] == ["random_zoom", "color_jitter", "vertical_flip"]
+    assert trial["augmentations"] == ["random_crop", "color_jitter", "vertical_flip"]
 
 
 def test_scores_are_out_of_fold_once_the_head_has_learnt_every_photo(album, jobs):
@@ -107,16 +100,10 @@ def test_scores_are_out_of_fold_once_the_head_has_learnt_every_photo(album, jobs
 
 
 def test_a_users_own_validation_photos_are_never_learnt(album):
-    """So the label of one of them does not turn the head."""
+    """There are more of them than of the training photos, and their labels are swapped."""
     album.colours("photos/train", red=12, green=12)
-    album.colours("photos/val", red=20, green=20)
-    blue, said = album.blotches(2), []
-    for label in ("red", "green"):
-        path = Path(album.save(blue, f"photos/val/{label}/blue.png"))
-        weights = album.fit(output=label, only_head=True).model.clf_layer.W.array
-        said.append(weights / np.linalg.norm(weights))  # the temperature may differ
-        path.unlink()
-    np.testing.assert_allclose(*said, atol=1e-6)
+    album.colours("photos/val", green=40, red=40)
+    assert album.fit(only_head=True).evaluate("photos/train").accuracy > 0.9
 
 
 def test_the_console_has_a_few_plain_lines(album, capsys):

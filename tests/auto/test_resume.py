@@ -20,7 +20,7 @@ def stopped(album, number, once, *words):
     process = subprocess.Popen(
         command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
     )
-    while process.poll() is None and not Path(once).exists():
+    while process.poll() is None and not any(Path().glob(once)):
         time.sleep(0.0005)
     process.send_signal(number)
     errors = process.communicate(timeout=60)[1]
@@ -45,7 +45,7 @@ def test_killed_at_every_stage_it_ends_with_the_same_bits(album, jobs, cache_fol
 
 def test_a_budget_keeps_its_plan_and_the_printed_command_resumes(album, jobs):
     album.colours()
-    errors = stopped(album, signal.SIGTERM, "run/fit_trials/from_high/log", "--minutes", "500")
+    errors = stopped(album, signal.SIGTERM, "run/fit_trials/*/log", "--minutes", "500")
     plan = jobs.at("run").yaml("fit.yml")["plan"]
     with pytest.raises(UserError, match="--framing: saved None, given pad"):
         album.fit(resume=True, framing="pad")
@@ -59,7 +59,7 @@ def test_a_budget_keeps_its_plan_and_the_printed_command_resumes(album, jobs):
 
     result = jobs.call(shlex.split(errors.splitlines()[-1]))
     assert "Resuming at step" in result.stderr
-    assert "The plan takes" not in result.stdout
+    assert "Starting with" not in result.stdout
     assert jobs.at("run").yaml("fit.yml")["plan"] == plan
 
 
@@ -72,7 +72,7 @@ def test_a_finished_run_stays_and_overwrite_replaces_it(album, capsys):
     with pytest.raises(UserError, match="photos or their labels have changed"):
         album.fit(album.colours("others"), resume="auto")
     album.fit(overwrite=True, only_head=True)
-    assert not Path("run/fit_trials/from_high").exists()
+    assert not any(Path("run").glob("fit_trials/*"))
 
 
 @pytest.mark.filterwarnings("ignore:Resuming will not be exact")

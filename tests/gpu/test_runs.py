@@ -179,3 +179,13 @@ def test_two_ranks_end_where_they_do_on_the_cpu(
         result = jobs.call(["mpiexec", "-n", "2", *jobs.command(flags, more)])
         assert result.returncode == 0, result.stderr
     assert_alike(jobs.at("gpu"), jobs.at("cpu"), 1e-4 if precision == "fp32" else 1e-2)
+
+
+@pytest.mark.parametrize("task", ["multi_label", "regression"])
+def test_each_task_ends_where_it_does_on_the_cpu(jobs, album, gpu, assert_alike, task):
+    jobs.data_yml = album.data_yml(task)
+    flags = (
+        f"-mt tiny.Plain --task {task} -e 1",
+        "--class_weights balanced" * (task != "regression"),
+    )
+    assert_alike(jobs.train(*flags, "-g 0 --precision fp32"), jobs.train(*flags), 1e-3)

@@ -52,7 +52,17 @@ class Steady(Net):
         return [stage for stage in super().stages() if stage.name != "dropout"]
 
 
+class Pooled(Steady):
+    """Its head reads the model's own pooling, so it can be given the maxima."""
+
+    def stages(self):
+        return [
+            Stage("pool", self.global_pool) if s.name == "pool" else s for s in super().stages()
+        ]
+
+
 ModelFactory.register("tiny.Net", Net)
+ModelFactory.register("tiny.Pooled", Pooled)
 ModelFactory.register("tiny.Steady", Steady)
 ModelFactory.register("tiny.Plain", Plain)
 

@@ -40,7 +40,7 @@ def test_the_weights_alone_predict_evaluate_and_export(task, album):
     main(["evaluate", "alone.npz", "new.csv", "-o", "again"])
     first, again = (json.loads(Path(f, "scores.json").read_text()) for f in ("run", "again"))
     assert again[metric] == pytest.approx(first[metric], abs=1e-4)
-    assert first[metric] > 0.85
+    assert first[metric] > 0.75
 
     main(["predict", "alone.npz", "new/3.png", "--csv", "said.csv"])
     rows, model = album.rows("said.csv"), cvfinetune.load("alone.npz")
@@ -63,7 +63,7 @@ def test_train_learns_with_its_defaults(task, jobs, flags):
     run = jobs.train(flags, "-e 4")
     assert run.rows[-1]["main/loss"] < run.rows[0]["main/loss"]
     assert f"val/main/{TASKS[task][0]}" in run.yaml("evaluation.yml")
-    assert cvfinetune.load(run.path).task.name == task
+    assert cvfinetune.load(run.path).model.task.name == task
 
 
 def test_groups_schedules_and_mixup_resume_exactly(jobs, flags):

@@ -23,7 +23,7 @@ def counted(album):
 def test_a_task_from_one_file_is_fitted_stored_and_used(album, counted):
     main(album.arguments(counted, "--task", "counting", "-o", "run"))
     main(["predict", "run", "photos", "--csv", "counts.csv"])
-    assert isinstance(cvfinetune.load("run/clf_final.npz").task, counting.Counting)
+    assert isinstance(cvfinetune.load("run/clf_final.npz").model.task, counting.Counting)
     rows = album.rows("counts.csv")
     errors = [abs(float(row["value"]) - int(Path(row["path"]).stem) % 5) for row in rows]
     assert {row["target"] for row in rows} == {"moths"}

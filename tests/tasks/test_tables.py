@@ -92,11 +92,11 @@ def test_what_is_no_number_is_refused_with_its_line(read, cell, message):
         read(f"path,mass / a.png,900 / b.png,{cell} / c.png,7", Regression())
 
 
-def test_another_tasks_table_names_the_flag(album):
+def test_another_tasks_table_names_the_flag(album, caplog):
     with pytest.raises(UserError, match="give --task multi_label"):
         main(["check", album.table("multi_label")])
-    with pytest.raises(UserError, match="give --task regression"):
-        main(album.arguments(album.table("regression"), "--label_column", "red"))
+    read_photos(album.table("regression"), label_column="red")
+    assert "give --task regression" in caplog.text
 
 
 def test_a_rare_label_lands_on_both_sides_and_is_found(album):
@@ -111,7 +111,8 @@ def test_a_rare_label_lands_on_both_sides_and_is_found(album):
     for row in album.rows():
         sides[row["label"]].add(row["split"])
     assert sides["blue"] == {"train", "val"}
-    assert model.predict("photos/rare0.png")[0].found == ["blue"]
+    with_blue = {Path(each.path).stem for each in model.predict("photos") if "blue" in each.found}
+    assert with_blue == {f"rare{n}" for n in range(6)}
 
 
 def test_the_authors_table_of_coffee_leaves(shared):
