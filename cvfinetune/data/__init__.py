@@ -8,7 +8,7 @@ from cvfinetune.data._check import check_photos
 from cvfinetune.data._config import DataConfig, DatasetEntry
 from cvfinetune.data._contrast import find_value_range, point_out_blank, read_stretched
 from cvfinetune.data._dataset import ImageDataset, is_built_in
-from cvfinetune.data._decoding import Snapshot, read_image
+from cvfinetune.data._decoding import BadImage, Snapshot, read_image
 from cvfinetune.data._folders import (
     CLASS_NAMES,
     GALLERY,
@@ -20,7 +20,7 @@ from cvfinetune.data._folders import (
     is_hidden,
     is_image,
 )
-from cvfinetune.data._images import check_images, decoding_threads, skipped_images
+from cvfinetune.data._images import check_found, check_images, decoding_threads, skipped_images
 from cvfinetune.data._loader import Loader
 from cvfinetune.data._reading import (
     Source,
@@ -29,6 +29,7 @@ from cvfinetune.data._reading import (
     read_photos,
     trained_classes,
 )
+from cvfinetune.data._split_names import role_of
 from cvfinetune.data._upload import normalized_on, upload_batch
 
 __all__ = [
