@@ -38,11 +38,22 @@ _ARGUMENTS = {
     "diff_weights": 161,
     "diff_scale": 255,
     "diff_shift": 256,
+    "src_scale": 4096 | 1,
+    "weights_scale": 4096 | 33,
+    "dst_scale": 4096 | 17,
+    "src_zero": 8192 | 1,
+    "dst_zero": 8192 | 17,
+    "operand0": 32768 | 2,
+    "operand1": 2 * 32768 | 2,
+    "operand2": 3 * 32768 | 2,
 }
+# NumPy has no bfloat16, so its bits travel as uint16.
+FLOAT32, BFLOAT16, INT8, UINT8 = map(np.dtype, (np.float32, np.uint16, np.int8, np.uint8))
+_TYPES = {BFLOAT16: 2, FLOAT32: 3, np.dtype(np.int32): 4, INT8: 5, UINT8: 6}
 _ISAS = {0x27: "AVX-512", 0x7: "AVX2", 0x3: "AVX", 0x1: "SSE4.1"}
 _CPU = _IN_ORDER = _ANY_FORMAT = _OWN_SCRATCHPAD = _OUT_OF_MEMORY = 1
-_BFLOAT16, _FLOAT32, _QUERY_ARGUMENT = 2, 3, 255
-_AVX512_BF16 = 0xE7
+_QUERY_ARGUMENT, _QUERY_IMPLEMENTATION = 255, 8
+_AVX512_BF16, _AVX512_VNNI, _AVX2_VNNI = 0xE7, 0x67, 0xF
 
 
 class _Argument(ctypes.Structure):
@@ -119,14 +130,15 @@ def _create(kind: str, function: str, *arguments: Any) -> c_void_p:
 
 
 class Layout(NamedTuple):
-    """A float32 tensor's shape, and its strides in elements. With none, oneDNN chooses."""
+    """A tensor's shape, and its strides in elements. With none, oneDNN chooses."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...] | None = None
+    dtype: np.dtype = FLOAT32
 
     @classmethod
     def of(cls, array: np.ndarray) -> "Layout":
-        return _layout(array.shape, array.strides)
+        return _layout(array.shape, array.strides, array.dtype)
 
 
 class Bfloat16(NamedTuple):
@@ -136,13 +148,13 @@ class Bfloat16(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def _layout(shape: tuple[int, ...], byte_strides: tuple[int, ...]) -> Layout:
+def _layout(shape: tuple[int, ...], byte_strides: tuple[int, ...], dtype: np.dtype) -> Layout:
     strides, span = [], 1
     for size, stride in zip(shape[::-1], byte_strides[::-1], strict=True):
         # NumPy leaves the stride of an axis of one element arbitrary. oneDNN reads meaning into it.
-        strides.append(span if size == 1 else stride // 4)
+        strides.append(span if size == 1 else stride // dtype.itemsize)
         span = size * strides[-1]
-    return Layout(shape, tuple(strides[::-1]))
+    return Layout(shape, tuple(strides[::-1]), dtype)
 
 
 class Chosen:
@@ -160,16 +172,16 @@ class Chosen:
         return isinstance(other, Chosen) and bool(equal(self.handle, other.handle))
 
 
-def _to_c(value: Any, dtype: int = _FLOAT32) -> Any:
+def _to_c(value: Any) -> Any:
     match value:
         case Bfloat16(layout):
-            return _to_c(layout, _BFLOAT16)
-        case Layout(shape, None):
+            return _to_c(layout._replace(dtype=BFLOAT16))
+        case Layout(shape, None, dtype):
             create = "memory_desc_create_with_tag"
-            return _create("memory_desc", create, len(shape), shape, dtype, _ANY_FORMAT)
-        case Layout(shape, strides):
+            return _create("memory_desc", create, len(shape), shape, _TYPES[dtype], _ANY_FORMAT)
+        case Layout(shape, strides, dtype):
             create = "memory_desc_create_with_strides"
-            return _create("memory_desc", create, len(shape), shape, dtype, strides)
+            return _create("memory_desc", create, len(shape), shape, _TYPES[dtype], strides)
         case Chosen() | Primitive():
             return value.handle
         case tuple():
@@ -179,15 +191,19 @@ def _to_c(value: Any, dtype: int = _FLOAT32) -> Any:
     return value
 
 
-def _attributes(then: tuple[str, ...]) -> c_void_p:
+def _attributes(then: tuple[Any, ...]) -> c_void_p:
     steps = _create("post_ops", "post_ops_create")
+    attributes = _create("primitive_attr", "primitive_attr_create")
     for step in then:
         match step:
             case "accumulate":
                 _call("post_ops_append_sum", steps, 1.0, 0, 0)
             case "relu":
                 _call("post_ops_append_eltwise", steps, RELU, *RELU_PARAMETERS)
-    attributes = _create("primitive_attr", "primitive_attr_create")
+            case ("eltwise" | "binary" as kind, *arguments):
+                _call(f"post_ops_append_{kind}", steps, *arguments)
+            case ("scales" | "zero_points" as kind, argument, mask):
+                _call(f"primitive_attr_set_{kind}_mask", attributes, _ARGUMENTS[argument], mask)
     _call("primitive_attr_set_post_ops", attributes, steps)
     _call("primitive_attr_set_scratchpad_mode", attributes, _OWN_SCRATCHPAD)
     return attributes
@@ -211,6 +227,11 @@ class Primitive:
         self._memories: dict[tuple[str, ...], tuple[list[c_void_p], Any]] = {}
         self._scratch_size = self.chosen("scratchpad").size
 
+    def implementation(self) -> str:
+        name = ctypes.c_char_p()
+        _call("primitive_desc_query", self.handle, _QUERY_IMPLEMENTATION, 0, byref(name))
+        return (name.value or b"").decode()
+
     def chosen(self, argument: str) -> Chosen:
         if argument not in self._layouts:
             query = self._library.c.dnnl_primitive_desc_query_md
@@ -218,11 +239,15 @@ class Primitive:
             self._layouts[argument] = Chosen(c_void_p(layout))
         return self._layouts[argument]
 
-    def _bind(self, names: tuple[str, ...]) -> tuple[list[c_void_p], Any]:
+    def _bind(self, arrays: dict[str, np.ndarray]) -> tuple[list[c_void_p], Any]:
         if self._compiled is None:
             self._compiled = _create("primitive", "primitive_create", self.handle)
-        engine = self._library.engine
-        memories = [_create("memory", "memory_create", self.chosen(n), engine, None) for n in names]
+        engine, names = self._library.engine, tuple(arrays)
+        layouts = [
+            Layout.of(array) if name.endswith(("_zero", "_scale")) and name != "diff_scale" else self.chosen(name)
+            for name, array in arrays.items()
+        ]
+        memories = [_create("memory", "memory_create", each, engine, None) for each in layouts]
         pairs = map(_Argument, [_ARGUMENTS[name] for name in names], memories)
         self._memories[names] = memories, (_Argument * len(names))(*pairs)
         return self._memories[names]
@@ -237,7 +262,7 @@ class Primitive:
                 given["scratchpad"] = shared.scratch
             names = tuple(given)
             c.omp_set_num_threads(self._threads)  # OpenMP keeps this for each calling thread
-            memories, arguments = self._memories.get(names) or self._bind(names)
+            memories, arguments = self._memories.get(names) or self._bind(given)
             for memory, array in zip(memories, given.values(), strict=True):
                 c.dnnl_memory_set_data_handle(memory, array.ctypes.data)
             status = c.dnnl_primitive_execute(self._compiled, shared.stream, len(names), arguments)
@@ -247,7 +272,7 @@ class Primitive:
 _cached: Callable[..., Primitive] = functools.lru_cache(maxsize=2048)(Primitive)
 
 
-def primitive(kind: str, *arguments: Any, then: tuple[str, ...] = ()) -> Primitive:
+def primitive(kind: str, *arguments: Any, then: tuple[Any, ...] = ()) -> Primitive:
     """The result of dnnl_<kind>_primitive_desc_create, less its engine and attributes.
 
     `then` lists post-operations: "accumulate" adds to the destination, and "relu".
