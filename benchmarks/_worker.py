@@ -4,12 +4,14 @@ Only NumPy is imported up front, since ours and the peer live in different envir
 """
 
 import contextlib
+import functools
 import json
 import os
 import re
 import resource
 import statistics
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -33,7 +35,7 @@ TIMM_MODELS = {
 
 
 @contextlib.contextmanager
-def pytorch(name, training, images, labels):
+def pytorch(name, training, images, labels, precision, compiled=False):
     import timm
     import torch
 
@@ -44,22 +46,50 @@ def pytorch(name, training, images, labels):
     optimizer = torch.optim.SGD(model.parameters(), RATE, MOMENTUM)
     x = torch.from_numpy(images).contiguous(memory_format=torch.channels_last)
     t = torch.from_numpy(labels).long()
+    model = torch.compile(model) if compiled else model
+
+    def predict():
+        with torch.autocast("cpu", torch.bfloat16, enabled=precision == "bf16"):
+            return model(x)
 
     def step():
         optimizer.zero_grad()
-        torch.nn.functional.cross_entropy(model(x), t).backward()
+        torch.nn.functional.cross_entropy(predict().float(), t).backward()
         optimizer.step()
 
     with torch.inference_mode(not training):
-        yield step if training else lambda: model(x), f"PyTorch {torch.__version__}"
+        yield step if training else predict, f"PyTorch {torch.__version__}"
+
+
+def our_model(name):
+    from cvfinetune.models import ModelFactory
+
+    return ModelFactory.new(OUR_NAMES.get(name, f"cvmodelz.{name}"), n_classes=CLASSES)
 
 
 @contextlib.contextmanager
-def on_chainer(name, training, images, labels, backend):
+def onnx_runtime(name, training, images, labels, precision):
+    """On our own export. In int8, after onnxruntime's dynamic quantisation for each channel."""
+    import onnxruntime
+    from onnxruntime.quantization import quantize_dynamic
+
+    from cvfinetune.inference import Predictor
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = int(os.environ["OMP_NUM_THREADS"])
+    with tempfile.TemporaryDirectory() as folder:
+        Predictor(our_model(name)).export(file := Path(folder, "model.onnx"))
+        if precision == "int8":
+            quantize_dynamic(file, file, ["MatMul", "Gemm"], per_channel=True)
+        session = onnxruntime.InferenceSession(file, options)
+    yield lambda: session.run(None, {"images": images}), f"onnxruntime {onnxruntime.__version__}"
+
+
+@contextlib.contextmanager
+def on_chainer(name, training, images, labels, precision, backend):
     import chainer
 
     from cvfinetune import kernels
-    from cvfinetune.models import ModelFactory
 
     if name == "ResNet50Layers":
         model = chainer.links.ResNet50Layers(pretrained_model=None)
@@ -69,7 +99,7 @@ def on_chainer(name, training, images, labels, backend):
         def predict():
             return model(images, layers=["fc6"])["fc6"]
     else:
-        model = ModelFactory.new(OUR_NAMES.get(name, f"cvmodelz.{name}"), n_classes=CLASSES)
+        model = our_model(name)
 
         def predict():
             return model(images)
@@ -81,11 +111,22 @@ def on_chainer(name, training, images, labels, backend):
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(kernels.using_backend(backend))
+        stack.enter_context(kernels.using_precision(precision, np))
         if not training:
             stack.enter_context(chainer.using_config("train", False))
             stack.enter_context(chainer.no_backprop_mode())
             stack.enter_context(kernels.fixed_weights())
         yield step if training else predict, kernels.describe_backend(np)
+
+
+CONTESTANTS = {
+    "ours": functools.partial(on_chainer, backend="auto"),
+    "numpy": functools.partial(on_chainer, backend="numpy"),
+    "stock": functools.partial(on_chainer, backend="chainer"),
+    "pytorch": pytorch,
+    "torch.compile": functools.partial(pytorch, compiled=True),
+    "onnxruntime": onnx_runtime,
+}
 
 
 def peak_bytes():
@@ -96,15 +137,13 @@ def peak_bytes():
 
 
 def main():
-    contestant, name, mode, batch, size = sys.argv[1:]
+    contestant, name, mode, batch, size, precision = sys.argv[1:]
     random = np.random.default_rng(0)
     images = random.standard_normal((int(batch), 3, int(size), int(size)), np.float32)
     work = name, mode == "train", images, random.integers(CLASSES, size=int(batch), dtype=np.int32)
-    backends = {"ours": "auto", "stock": "chainer"}
-    setup = pytorch(*work) if contestant == "pytorch" else on_chainer(*work, backends[contestant])
     # One thread's CPU time is not lengthened by other work on the machine.
     clock = time.process_time if os.environ["OMP_NUM_THREADS"] == "1" else time.perf_counter
-    with setup as (run, description):
+    with CONTESTANTS[contestant](*work, precision) as (run, description):
         for _ in sys.stdin:
             times = []
             while sum(times) < TURN_SECONDS:

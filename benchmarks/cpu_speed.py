@@ -1,4 +1,4 @@
-"""Times training steps and inference on the CPU, beside PyTorch and stock Chainer."""
+"""Times training steps and inference on the CPU, beside PyTorch, onnxruntime and stock Chainer."""
 
 import argparse
 import contextlib
@@ -14,6 +14,7 @@ import chainer
 import numpy as np
 import threadpoolctl
 from _peers import add_peer_option, environment, processor
+from _worker import CONTESTANTS
 
 from cvfinetune import kernels
 from cvfinetune.models import ModelFactory
@@ -24,9 +25,17 @@ class Work(NamedTuple):
     mode: str
     batch: int
     size: int
+    precision: str = "fp32"
 
     def __str__(self):
-        return f"{self.model} {self.mode} {self.batch}x{self.size}"
+        return f"{self.model} {self.mode} {self.batch}x{self.size} {self.precision}"
+
+    def rivals(self):
+        if self.precision != "fp32":
+            return ["pytorch", "torch.compile"] if self.mode == "train" else ["onnxruntime"]
+        if self.model == "ResNet50Layers":
+            return ["stock"]
+        return ["pytorch", *["onnxruntime"] * (self.mode == "infer"), "numpy", "stock"]
 
 
 class Result(NamedTuple):
@@ -38,11 +47,13 @@ class Result(NamedTuple):
 MODELS = ("ResNet18", "ResNet50")
 WORKS = [
     *(Work(model, "train", *batch) for model in MODELS for batch in ((16, 224), (4, 448))),
-    *(Work(model, "infer", batch, 224) for model in MODELS for batch in (1, 32)),
+    *(Work(model, "infer", batch, 224) for model in MODELS for batch in (1, 16)),
     Work("ResNet50Layers", "train", 16, 224),
     Work("InceptionV3", "train", 16, 299),
     Work("DINOv2", "train", 16, 224),
     *(Work("DINOv2", "infer", batch, 224) for batch in (1, 16)),
+    *(Work(model, "train", 16, 224, "bf16") for model in ("ResNet50", "DINOv2")),
+    *(Work("DINOv2", "infer", batch, 224, "int8") for batch in (1, 16)),
     *(
         Work(model, mode, 16, 224)
         for mode in ("train", "infer")
@@ -57,7 +68,7 @@ def measure(work, contestants, args):
     with contextlib.ExitStack() as stack:
         workers = {}
         for name in contestants:
-            python = args.peer_python if name == "pytorch" else sys.executable
+            python = args.peer_python if "torch" in name else sys.executable
             command = [python, Path(__file__).with_name("_worker.py"), name, *map(str, work)]
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
             worker = subprocess.Popen(command, env=environment(args.threads), **pipes)
@@ -76,13 +87,13 @@ def measure(work, contestants, args):
 
 def matrix_product_rate(threads):
     """The best FLOP/s of NumPy's BLAS on large square matrices."""
-    a, out = np.ones((2, 3072, 3072), np.float32)
-    times = []
+    a, out = np.ones((2, 2048, 2048), np.float32)
+    times, clock = [], time.process_time if threads == 1 else time.perf_counter
     with threadpoolctl.threadpool_limits(threads):
         for _ in range(5):
-            start = time.perf_counter()
+            start = clock()
             np.matmul(a, a.copy(), out=out)
-            times.append(time.perf_counter() - start)
+            times.append(clock() - start)
     return 2 * len(a) ** 3 / min(times)
 
 
@@ -106,23 +117,17 @@ def seconds(results):
     return statistics.median(result.seconds for result in results)
 
 
-def row(work, results, rate):
+def rows(work, results, rate):
     ours = results["ours"]
-    cells = [str(work), f"{seconds(ours) * 1e3:,.0f} ms"]
-    for name in ("pytorch", "stock"):
-        if theirs := results.get(name):
-            cells += [f"{seconds(theirs) * 1e3:,.0f} ms", f"{seconds(theirs) / seconds(ours):.2f}"]
-            if len(theirs) > 1:
-                ratios = [b.seconds / a.seconds for a, b in zip(ours, theirs, strict=True)]
-                cells[-1] += f" ({min(ratios):.2f} to {max(ratios):.2f})"
-        else:
-            cells += ["", ""]
     share = f"{operations(work) / seconds(ours) / rate:.0%}" if work.model in MODELS else ""
-    peaks = " / ".join(
-        f"{results[name][-1].peak_bytes / 1e9:.2f}" if name in results else "-"
-        for name in ("ours", "pytorch", "stock")
-    )
-    return f"| {' | '.join([*cells, share, peaks])} |"
+    for name, theirs in results.items():
+        ratio = f"{seconds(theirs) / seconds(ours):.2f}"
+        if len(theirs) > 1:
+            ratios = [b.seconds / a.seconds for a, b in zip(ours, theirs, strict=True)]
+            ratio += f" ({min(ratios):.2f} to {max(ratios):.2f})"
+        first, *last = (str(work), "", share) if name == "ours" else ("", ratio, "")
+        time_and_peak = f"{seconds(theirs) * 1e3:,.0f} ms", f"{theirs[-1].peak_bytes / 1e9:.2f}"
+        yield f"| {' | '.join([first, name, *time_and_peak, *last])} |"
 
 
 def main():
@@ -134,6 +139,7 @@ def main():
         "--only", nargs="+", default=[""], help="rows with any such text, such as 'ResNet18 infer'"
     )
     parser.add_argument("--no_stock", action="store_true", help="leave out stock Chainer")
+    parser.add_argument("--rivals", nargs="+", choices=list(CONTESTANTS)[1:], help="only these")
     args = parser.parse_args()
     works = [work for work in WORKS if any(text in str(work) for text in args.only)]
     if not works:
@@ -143,16 +149,16 @@ def main():
 
     rate = matrix_product_rate(args.threads)
     print(f"{processor()}. Matrix product: {rate / 1e9:.0f} GFLOP/s.\n")
-    print(
-        "| work | ours | PyTorch | speed-up (range) | stock Chainer | speed-up "
-        "| share of matrix rate | peak GB: ours / PyTorch / stock |\n|---|" + "--:|" * 7
+    print("| work | by | time | peak GB | times ours (range) | share of matrix rate |")
+    print("|---|---|" + "--:|" * 4)
+    descriptions, wanted = (
+        {},
+        set(args.rivals or CONTESTANTS) - ({"stock"} if args.no_stock else set()),
     )
-    descriptions = {}
     for work in works:
-        contestants = ["ours"] + ["pytorch"] * (work.model != "ResNet50Layers")
-        results = measure(work, contestants + ["stock"] * (not args.no_stock), args)
-        descriptions |= {results[name][0].description: None for name in contestants}
-        print(row(work, results, rate), flush=True)
+        results = measure(work, ["ours", *(n for n in work.rivals() if n in wanted)], args)
+        descriptions |= {turns[0].description: None for turns in results.values()}
+        print("\n".join(rows(work, results, rate)), flush=True)
     print(f"\n{'; '.join(descriptions)}.")
 
 

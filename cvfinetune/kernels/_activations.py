@@ -10,6 +10,7 @@ import numpy as np
 from cvfinetune.errors import UserError, nearest
 from cvfinetune.kernels import _half, _nodes
 from cvfinetune.kernels._backends import backend_for
+from cvfinetune.kernels._rounded import outline
 from cvfinetune.kernels._transformer_nodes import Gelu
 
 _Function = Callable[[Any], chainer.Variable]
@@ -50,7 +51,7 @@ def activate(x: Any, name: str) -> chainer.Variable:
     """
     if name not in ACTIVATIONS:
         raise UserError(f"There is no activation {name!r}. {nearest(name, ACTIVATIONS)}")
-    array = chainer.as_array(x)
+    array = outline(x)
     if (backend := backend_for("activate", array)) is not None:
         return _nodes.Activation(backend, name).run(x=x)
     with chainer.using_config("enable_backprop", _nodes.needs_gradient(x)):

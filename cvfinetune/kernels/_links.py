@@ -12,6 +12,7 @@ from cvfinetune.kernels import _half, _nodes
 from cvfinetune.kernels._backends import backend_for
 from cvfinetune.kernels._fixed_weights import kept_for
 from cvfinetune.kernels._protocol import Array, Pair, Refused, Window
+from cvfinetune.kernels._rounded import outline
 from cvfinetune.kernels._statistics import statistics_frozen
 
 _logger = logging.getLogger(__name__)
@@ -44,9 +45,9 @@ def pair(value: Any) -> Pair:
 
 
 def plain_image(x: Any) -> Array | None:
-    """The array of a batch of images, unless it is in Chainer's experimental other layout."""
+    """The outline of a batch of images, unless it is in Chainer's experimental other layout."""
     if isinstance(x, chainer.Variable):
-        x = x.array if x.layout is None else None
+        x = outline(x) if x.layout is None else None
     return x if getattr(x, "ndim", None) == 4 else None
 
 
@@ -89,7 +90,7 @@ def convolve(
 
     if norm is not None and not _fixed(norm):
         y = _nodes.CentredConvolution(backend, window, relu=False).run(x=x, w=w, b=b)
-        if backend_for("normalize", y.array, *vectors) is None:
+        if backend_for("normalize", outline(y), *vectors) is None:
             return finish_by_link(_half.widen(y), norm, residual, relu)
         node = _nodes.Normalization(backend, norm, fixed=False, relu=relu)
         return node.run(x=y, gamma=norm.gamma, beta=norm.beta, residual=residual)

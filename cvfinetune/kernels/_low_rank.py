@@ -11,6 +11,7 @@ from cvfinetune.kernels._backends import backend_for
 from cvfinetune.kernels._fixed_weights import kept_for
 from cvfinetune.kernels._nodes import Arrays, needs_gradient
 from cvfinetune.kernels._protocol import Array
+from cvfinetune.kernels._rounded import outline
 from cvfinetune.kernels._transformer_nodes import Projection
 
 
@@ -34,7 +35,7 @@ class AdaptedLinear(Linear):
 
     def _fused(self, x: Any, scale: Any, residual: Any, narrow: bool) -> chainer.Variable | None:
         w, b, up = self.W, self.b, self.lora_B
-        backend = backend_for("project", *map(chainer.as_array, (x, w, b, scale, residual)))
+        backend = backend_for("project", *map(outline, (x, w, b, scale, residual)))
         if backend is None:
             return None
         is_trained = needs_gradient(scale, *self.params())

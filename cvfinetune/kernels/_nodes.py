@@ -3,6 +3,8 @@
 The nodes hold the arrays that their gradients need, and no others.
 """
 
+import operator
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +12,7 @@ import chainer
 import numpy as np
 
 from cvfinetune.errors import UserError
+from cvfinetune.kernels import _rounded
 from cvfinetune.kernels._protocol import Array, Backend, Running, Window
 
 Arrays = dict[str, Array]
@@ -20,6 +23,10 @@ def needs_gradient(*inputs: Any) -> bool:
     return chainer.config.enable_backprop and any(
         getattr(x, "requires_grad", False) for x in inputs
     )
+
+
+def _is_observed() -> bool:
+    return bool(chainer.get_function_hooks()) or chainer.is_debug()
 
 
 class _Node(chainer.FunctionNode):
@@ -38,17 +45,22 @@ class _Node(chainer.FunctionNode):
         given = {name: x for name, x in inputs.items() if x is not None}
         self.names = list(given)
         self.wanted = {name for name, x in given.items() if needs_gradient(x)}
-        observed = chainer.get_function_hooks() or chainer.is_debug()
-        arrays = {name: chainer.as_array(x) for name, x in given.items()}
-        if not self.wanted and not observed and isinstance(arrays["x"], np.ndarray):
-            # Chainer's bookkeeping is a noticeable share of the time for a single image.
-            flags = (getattr(x, "requires_grad", False) for x in given.values())
-            return chainer.Variable(self.compute(**arrays), requires_grad=any(flags))
-        with chainer.using_config("enable_backprop", bool(self.wanted)):
-            return self.apply(tuple(given.values()))[0]
+        if _is_observed() or not isinstance(_rounded.outline(given["x"]), np.ndarray):
+            with chainer.using_config("enable_backprop", bool(self.wanted)):
+                return self.apply(tuple(given.values()))[0]
+        # `apply` would widen bfloat16, and takes a noticeable share of a single image's time.
+        rounds = getattr(self.backend, "narrow_type", bool)() == _rounded.BFLOAT16
+        read = _rounded.stored if rounds else chainer.as_array
+        flags = (getattr(x, "requires_grad", False) for x in given.values())
+        y = _rounded.variable(self.compute(**{n: read(x) for n, x in given.items()}), any(flags))
+        if self.wanted:
+            self.inputs = tuple(chainer.as_variable(x).node for x in given.values())
+            self.rank = max(node.rank for node in self.inputs)
+            y.creator_node, self.outputs = self, (weakref.ref(y.node),)
+        return y
 
     def forward(self, inputs: Sequence[Array]) -> tuple[Array]:
-        return (self.compute(**dict(zip(self.names, inputs, strict=True))),)
+        return (_rounded.widened(self.compute(**dict(zip(self.names, inputs, strict=True)))),)
 
     def backward_accumulate(
         self, indexes: Sequence[int], grad_outputs: Sequence[Any], grad_inputs: Sequence[Any]
@@ -61,16 +73,34 @@ class _Node(chainer.FunctionNode):
         if grad_outputs[0] is None:
             return grad_inputs
         names = [self.names[index] for index in indexes]
-        earlier = {n: g.array for n, g in zip(names, grad_inputs, strict=True) if g is not None}
+        given = zip(names, grad_inputs, strict=True)
+        earlier = {name: _rounded.stored(g) for name, g in given if g is not None}
         self.wanted = set(names)  # chainer.grad may ask for fewer than the forward pass allowed
-        found = self.gradients(grad_outputs[0].array, earlier)
-        return [
-            chainer.Variable(found[name] + earlier[name] if name in earlier else found[name])
-            for name in names
-        ]
+        found = self.gradients(_rounded.stored(grad_outputs[0]), earlier)
+        for name, gradient in earlier.items():
+            found[name] = getattr(self.backend, "add", operator.add)(found[name], gradient)
+        nodes = [self.inputs[index] for index in indexes]
+        hidden = len(set(nodes)) == len(nodes) and not _is_observed()  # or Chainer adds them up
+        pairs = zip(names, nodes, strict=True)
+        return [_rounded.gradient(found[name], node, hidden) for name, node in pairs]
+
+    def narrow(self, image: Array) -> Array:
+        return getattr(self.backend, "narrow", self.backend.native)(image)
 
     def native(self, image: Array | None) -> Array | None:
         return None if image is None else self.backend.native(image)
+
+
+class Reshape(_Node):
+    def __init__(self, backend: Backend, shape: tuple[int, ...]) -> None:
+        self.backend, self.shape = backend, shape
+
+    def compute(self, x: Array) -> Array:
+        self.x_shape = x.shape
+        return x.reshape(self.shape)
+
+    def gradients(self, gy: Array, earlier: Arrays) -> Arrays:
+        return {"x": gy.reshape(self.x_shape)}
 
 
 class Convolution(_Node):
@@ -82,8 +112,12 @@ class Convolution(_Node):
         self.backend, self.window, self.relu, self.kept = backend, window, relu, kept
 
     def compute(self, x: Array, w: Array, b: Array = None, residual: Array = None) -> Array:
-        x, w = self.backend.native(x), self.backend.filters(w, x.dtype, self.kept)
-        y = self.backend.convolve(x, w, b, self.window, self.native(residual), self.relu, self.kept)
+        backend, x = self.backend, self.narrow(x)
+        w = backend.filters(w, x.dtype, self.kept)
+        convolve = backend.convolve
+        if not self.wanted:
+            convolve = getattr(backend, "convolve_frozen", convolve)
+        y = convolve(x, w, b, self.window, self.native(residual), self.relu, self.kept)
         self.x_shape, self.w = x.shape, w
         self.x = x if "w" in self.wanted else None
         self.y = y if self.relu else None
@@ -91,7 +125,7 @@ class Convolution(_Node):
 
     def gradients(self, gy: Array, earlier: Arrays) -> Arrays:
         backend = self.backend
-        gy = backend.native(gy)
+        gy = self.narrow(gy)
         if self.relu:
             gy = backend.relu_gradient(gy, self.y)
         found = {"residual": gy}

@@ -14,7 +14,8 @@ from cvfinetune.errors import UserError, nearest
 from cvfinetune.kernels._cards import Card
 
 _logger = logging.getLogger(__name__)
-_PRECISIONS = ("fp32", "tf32", "mixed", "bf16")
+CPU_PRECISIONS = ("bf16", "int8", "bf16_linear")
+_PRECISIONS = ("fp32", "tf32", "mixed", *CPU_PRECISIONS)
 
 
 class Arithmetic(NamedTuple):
@@ -33,11 +34,13 @@ def using_precision(
     """Selects the arithmetic on this array module. Put forward and backward pass in the block.
 
     "fp32" is the default. "tf32" lets a GPU round the factors of products to 10 bits. "mixed"
-    multiplies in float16, and needs a scaled loss. "bf16" lets a CPU that has bfloat16 round the
-    factors of a transformer's linear layers to that.
+    multiplies in float16, and needs a scaled loss. "bf16" lets a CPU that has bfloat16 keep
+    activations and the factors of products in that. "int8" is "bf16", but layers that need no
+    gradient multiply 8-bit integers on a CPU that has VNNI. "bf16_linear" rounds only the factors
+    of a transformer's linear layers, as "bf16" did in version 1.0.
 
-    With `deterministic`, cuDNN's algorithms are
-    chosen without timing, among those that repeat to the bit.
+    With `deterministic`, cuDNN's algorithms are chosen without timing, among those that repeat to
+    the bit.
     """
     if precision not in _PRECISIONS:
         raise UserError(f"There is no precision {precision!r}. {nearest(precision, _PRECISIONS)}")
@@ -60,8 +63,8 @@ def refuse_missing_precision(precision: str, gpu: int) -> None:
             "--precision tf32 needs a GPU (-g) of compute capability 8.0 or later. "
             "Use --precision fp32."
         )
-    if precision == "bf16" and gpu >= 0:
-        raise UserError("--precision bf16 is for the CPU. On a GPU, use tf32 or mixed.")
+    if precision in CPU_PRECISIONS and gpu >= 0:
+        raise UserError(f"--precision {precision} is for the CPU. On a GPU, use tf32 or mixed.")
 
 
 @contextlib.contextmanager

@@ -12,12 +12,13 @@ import numpy as np
 
 from cvfinetune.kernels import _half, _nodes
 from cvfinetune.kernels import _transformer_nodes as nodes
-from cvfinetune.kernels._activations import activate, drop_path, drops
+from cvfinetune.kernels._activations import ACTIVATIONS, activate, drop_path, drops
 from cvfinetune.kernels._backends import backend_for
 from cvfinetune.kernels._constants import constant
 from cvfinetune.kernels._fixed_weights import kept_for
 from cvfinetune.kernels._low_rank import AdaptedLinear
 from cvfinetune.kernels._nodes import needs_gradient
+from cvfinetune.kernels._rounded import outline
 from cvfinetune.kernels._units import _is_hooked, _is_stock, graph_if_needed, linear
 
 
@@ -43,8 +44,8 @@ def attention_unit(
     """
     with graph_if_needed([x, scale], norm, qkv, out):
         rows = _rows(x)
-        packed = F.reshape(_project(_normalize(rows, norm), qkv), (*x.shape[:2], 3, heads, -1))
-        mixed = F.reshape(_attend(packed), (len(rows), -1))
+        packed = _reshape(_project(_normalize(rows, norm), qkv), (*x.shape[:2], 3, heads, -1))
+        mixed = _reshape(_attend(packed), (len(rows), -1))
         return _rejoin(mixed, out, scale, rows, x.shape, drop)
 
 
@@ -69,8 +70,8 @@ def mlp_unit(
     """
     with graph_if_needed([x, scale, residual], norm, up, then, down):
         rows = _rows(x)
-        hidden = _project(_normalize(rows, norm), up)
-        hidden = _swiglu(hidden) if gated else activate(hidden, activation)
+        hidden = _project(_normalize(rows, norm), up, activation=None if gated else activation)
+        hidden = _swiglu(hidden) if gated else hidden
         if then is not None:
             hidden = _rows(then(F.reshape(_half.widen(hidden), (*x.shape[:-1], -1))))
         shortcut = rows if residual is None else _rows(residual)
@@ -82,7 +83,7 @@ def _rejoin(
 ) -> chainer.Variable:
     """A branch's last layer, and its sum with the shortcut."""
     if not drops(drop):
-        return F.reshape(_project(x, link, scale, shortcut), shape)
+        return _reshape(_project(x, link, scale, shortcut), shape)
     branch = F.reshape(_half.widen(_project(x, link, scale)), shape)
     return drop_path(branch, drop) + F.reshape(shortcut, shape)
 
@@ -100,7 +101,14 @@ def resample_grid(grid: Any, down: np.ndarray, across: np.ndarray) -> chainer.Va
 
 
 def _rows(x: Any) -> chainer.Variable:
-    return F.reshape(x, (-1, x.shape[-1]))
+    return _reshape(x, (-1, x.shape[-1]))
+
+
+def _reshape(x: Any, shape: tuple[int, ...]) -> chainer.Variable:
+    """Chainer's own would widen bfloat16, and take longer."""
+    if (backend := backend_for("project_frozen", outline(x))) is not None:
+        return _nodes.Reshape(backend, shape).run(x=x)
+    return F.reshape(x, shape)
 
 
 def _normalize(x: chainer.Variable, norm: chainer.Link, narrow: bool = True) -> chainer.Variable:
@@ -110,7 +118,7 @@ def _normalize(x: chainer.Variable, norm: chainer.Link, narrow: bool = True) -> 
         and norm.gamma.is_initialized
         and norm.gamma.shape == norm.beta.shape == x.shape[1:]
     ):
-        backend = backend_for("layer_norm", x.array, norm.gamma.array, norm.beta.array)
+        backend = backend_for("layer_norm", outline(x), norm.gamma.array, norm.beta.array)
         if backend is not None:
             return nodes.LayerNorm(backend, norm.eps, narrow).run(
                 x=x, gamma=norm.gamma, beta=norm.beta
@@ -119,21 +127,31 @@ def _normalize(x: chainer.Variable, norm: chainer.Link, narrow: bool = True) -> 
 
 
 def _project(
-    x: chainer.Variable, link: chainer.Link, scale: Any = None, residual: Any = None
+    x: chainer.Variable,
+    link: chainer.Link,
+    scale: Any = None,
+    residual: Any = None,
+    activation: str | None = None,
 ) -> chainer.Variable:
-    """scale * link(x) + residual"""
-    is_adapted = isinstance(link, AdaptedLinear) and _fits(x, link, scale, residual)
-    if is_adapted and (y := link.project(x, scale, residual)) is not None:
-        return y
-    if _is_stock(link, L.Linear) and _fits(x, link, scale, residual):
-        arrays = map(chainer.as_array, (x, link.W, link.b, scale, residual))
+    """scale * link(x) + residual, or else activation(link(x))"""
+    y = None
+    if isinstance(link, AdaptedLinear) and _fits(x, link, scale, residual):
+        y = link.project(x, scale, residual)
+    elif _is_stock(link, L.Linear) and _fits(x, link, scale, residual):
+        arrays = map(outline, (x, link.W, link.b, scale, residual))
         if (backend := backend_for("project", *arrays)) is not None:
             kept = None if needs_gradient(link.W, link.b, scale) else kept_for(link, id(scale))
             w, b = (link.W, link.b) if scale is None else _scaled(link, scale, kept)
-            node = nodes.Projection(backend, kept, narrow=residual is None)
-            return node.run(x=x, w=w, b=b, residual=residual)
-    y = linear(x, link) if scale is None else linear(x, link) * scale
-    return y if residual is None else y + residual
+            is_frozen = hasattr(backend, "project_frozen") and not needs_gradient(x, w, b)
+            fused = activation if is_frozen and activation in ACTIVATIONS else None
+            node = nodes.Projection(backend, kept, residual is None, fused)
+            y = node.run(x=x, w=w, b=b, residual=residual)
+            if fused:
+                return y
+    if y is None:
+        y = linear(x, link) if scale is None else linear(x, link) * scale
+        y = y if residual is None else y + residual
+    return y if activation is None else activate(y, activation)
 
 
 def _fits(x: chainer.Variable, link: chainer.Link, scale: Any, residual: Any) -> bool:
@@ -157,7 +175,7 @@ def _scaled(link: chainer.Link, scale: Any, kept: dict[Any, Any] | None) -> tupl
 
 def _attend(packed: chainer.Variable) -> chainer.Variable:
     """From (N, T, 3, heads, size) to (N, T, heads, size)."""
-    if (backend := backend_for("attend", packed.array)) is not None:
+    if (backend := backend_for("attend", outline(packed))) is not None:
         return nodes.Attention(backend).run(x=packed)
     q, k, v = F.separate(F.transpose(_half.widen(packed), (2, 0, 3, 1, 4)))
     weights = F.softmax(F.matmul(q * q.shape[-1] ** -0.5, k, transb=True), axis=3)

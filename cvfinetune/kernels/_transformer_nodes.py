@@ -2,8 +2,6 @@
 
 from typing import Any, Protocol
 
-import numpy as np
-
 from cvfinetune.kernels._nodes import Arrays, _Node
 from cvfinetune.kernels._protocol import Array
 
@@ -39,6 +37,18 @@ class TokenBackend(Protocol):
     ) -> Array:
         """x @ w + b + residual. A dict `kept` comes back with the same w each time."""
 
+    def project_frozen(
+        self,
+        x: Array,
+        w: Array,
+        b: Array,
+        residual: Array,
+        kept: Any,
+        narrow: bool,
+        activation: str | None,
+    ) -> Array:
+        """Optional: `project` where no gradient is needed. It has a residual or an activation."""
+
     def column_sums(self, x: Array) -> Array:
         """The sum of the rows."""
 
@@ -60,6 +70,7 @@ class TokenBackend(Protocol):
 
 class _TokenNode(_Node):
     def __init__(self, backend: Any) -> None:
+        self.backend = backend
         self.kernels: TokenBackend = backend
 
 
@@ -78,14 +89,19 @@ class LayerNorm(_TokenNode):
 
 
 class Projection(_TokenNode):
-    """x @ w.T + b + residual"""
+    """x @ w.T + b + residual. An activation may follow only by way of `project_frozen`."""
 
-    def __init__(self, backend: Any, kept: dict[Any, Any] | None, narrow: bool) -> None:
+    def __init__(
+        self, backend: Any, kept: dict[Any, Any] | None, narrow: bool, activation: str | None = None
+    ) -> None:
         super().__init__(backend)
-        self.kept, self.narrow = kept, narrow
+        self.kept, self.narrow, self.activation = kept, narrow, activation
 
     def compute(self, x: Array, w: Array, b: Array = None, residual: Array = None) -> Array:
-        self.x_is_narrow = x.dtype == np.float16
+        if not self.wanted and hasattr(self.kernels, "project_frozen"):
+            how = self.kept, self.narrow, self.activation
+            return self.kernels.project_frozen(x, w.T, b, residual, *how)
+        self.x_is_narrow = x.itemsize == 2
         x, w = self.kernels.factor(x), self.kernels.factor(w, self.kept)
         self.x, self.w = x if "w" in self.wanted else None, w
         return self.kernels.project(x, w.T, b, residual, self.kept, self.narrow)

@@ -100,6 +100,8 @@ def _is_hooked(link: Any) -> bool:
 
 def graph_if_needed(inputs: list[Any], *links: Any) -> contextlib.AbstractContextManager[None]:
     """Chainer keeps a graph, and its arrays, even where nothing in it needs a gradient."""
+    if not chainer.config.enable_backprop:
+        return contextlib.nullcontext()
     for link in links:
         if isinstance(link, chainer.Link):
             inputs.extend(link.params())

@@ -4,9 +4,19 @@ import numpy as np
 
 from cvfinetune.kernels import _half
 from cvfinetune.kernels.onednn import _library
-from cvfinetune.kernels.onednn._arrays import channel_sums, matrix_product, native, relu_gradient
+from cvfinetune.kernels.onednn._arrays import (
+    add,
+    channel_sums,
+    column_sums,
+    matrix_product,
+    narrow,
+    native,
+    relu_gradient,
+)
+from cvfinetune.kernels.onednn._attention import attend, attend_gradient
 from cvfinetune.kernels.onednn._convolution import (
     convolve,
+    convolve_frozen,
     convolve_input_gradient,
     convolve_weight_gradient,
     filters,
@@ -19,17 +29,15 @@ from cvfinetune.kernels.onednn._elementwise import (
     scale_channels,
     shift_channels,
 )
-from cvfinetune.kernels.onednn._library import has_bfloat16
 from cvfinetune.kernels.onednn._normalization import normalize, normalize_gradients
 from cvfinetune.kernels.onednn._pooling import max_pool, max_pool_gradient
+from cvfinetune.kernels.onednn._precisions import has_bfloat16, has_int8, narrow_type
 from cvfinetune.kernels.onednn._tokens import (
-    attend,
-    attend_gradient,
-    column_sums,
     factor,
     layer_norm,
     layer_norm_gradients,
     project,
+    project_frozen,
 )
 
 __all__: list[str] = []

@@ -8,16 +8,18 @@ import numpy as np
 from cvfinetune.kernels.onednn._buffers import empty
 from cvfinetune.kernels.onednn._library import (
     ADD,
+    BFLOAT16,
+    FLOAT32,
     INFERENCE,
     RELU,
     RELU_FROM_OUTPUT,
     RELU_PARAMETERS,
     TRAINING,
-    Bfloat16,
     Chosen,
     Layout,
     primitive,
 )
+from cvfinetune.kernels.onednn._precisions import narrow_type
 
 
 def nhwc(image: np.ndarray) -> np.ndarray:
@@ -29,30 +31,30 @@ def pixels(image: np.ndarray) -> np.ndarray:
     return nhwc(image).reshape(-1, image.shape[1])
 
 
-def image_layout(shape: tuple[int, ...]) -> Layout:
+def image_layout(shape: tuple[int, ...], dtype: np.dtype = FLOAT32) -> Layout:
     _, c, h, w = shape
-    return Layout(shape, (h * w * c, 1, w * c, c))
+    return Layout(shape, (h * w * c, 1, w * c, c), dtype)
 
 
-def empty_image(shape: tuple[int, ...]) -> np.ndarray:
+def empty_image(shape: tuple[int, ...], dtype: np.dtype = FLOAT32) -> np.ndarray:
     n, c, h, w = shape
-    return empty((n, h, w, c)).transpose(0, 3, 1, 2)
+    return empty((n, h, w, c), dtype).transpose(0, 3, 1, 2)
 
 
-def empty_matrix(shape: tuple[int, ...]) -> np.ndarray:
+def empty_matrix(shape: tuple[int, ...], dtype: np.dtype = FLOAT32) -> np.ndarray:
     """A matrix, or a stack of them, whose columns don't crowd into a few sets of the cache.
 
     Where rows are a multiple of 1 KB apart, a product over them runs at as little as half speed.
     """
-    *outer, length = shape
-    return empty((*outer, length + 16 * (length % 256 == 0)))[..., :length]
+    (*outer, length), line = shape, 64 // dtype.itemsize
+    return empty((*outer, length + line * (length % (16 * line) == 0)), dtype)[..., :length]
 
 
 def staggered(matrix: np.ndarray) -> np.ndarray:
     """The matrix, copied into an `empty_matrix` where that gains more than the copy costs."""
-    if matrix.shape[-1] % 512:
+    if matrix.shape[-1] * matrix.itemsize % 2048:
         return matrix
-    result = empty_matrix(matrix.shape)
+    result = empty_matrix(matrix.shape, matrix.dtype)
     copy(matrix, result)
     return result
 
@@ -65,9 +67,40 @@ def dense(array: np.ndarray) -> np.ndarray:
 def native(image: np.ndarray) -> np.ndarray:
     if nhwc(image).flags.c_contiguous and image.flags.aligned:
         return image
-    result = empty_image(image.shape)
+    result = empty_image(image.shape, image.dtype)
     copy(image, result)
     return result
+
+
+def typed(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """In float32 or bfloat16. A new array is channels-last if it is an image, and else dense."""
+    if array.dtype == dtype:
+        return array
+    if not (array.flags.aligned and _nested(Layout.of(array))):
+        array = array.copy()
+    result = (empty_image if array.ndim == 4 else empty)(array.shape, dtype)
+    copy(array, result)
+    return result
+
+
+def narrow(image: np.ndarray) -> np.ndarray:
+    return native(typed(image, narrow_type()))
+
+
+def add(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """In the type of a."""
+    a, b = map(native if a.ndim == 4 else dense, (a, b))
+    total = (empty_image if a.ndim == 4 else empty)(a.shape, a.dtype)
+    primitive("binary", ADD, flat(a), flat(b), flat(a))(src=a, src1=b, dst=total)
+    return total
+
+
+def nan_in(array: np.ndarray) -> float:
+    return 0x7FC0 if array.dtype == BFLOAT16 else np.nan
+
+
+def flat(array: np.ndarray) -> Layout:
+    return Layout((array.size,), (1,), array.dtype)
 
 
 def copy(source: np.ndarray, target: np.ndarray) -> None:
@@ -94,20 +127,20 @@ def arrange(source: np.ndarray, layout: Chosen, target: np.ndarray | None = None
 
 def finish(image: np.ndarray, addend: np.ndarray | None, relu: bool = False) -> None:
     """image = relu(image + addend), in place and in at most one pass."""
-    flat = Layout((image.size,), (1,))
+    row = flat(image)
     if addend is not None:
-        add = primitive("binary", ADD, flat, flat, flat, then=("relu",) * relu)
-        add(src=image, src1=addend, dst=image)
+        summed = primitive("binary", ADD, row, flat(addend), row, then=("relu",) * relu)
+        summed(src=image, src1=addend, dst=image)
     elif relu:
-        rectify = primitive("eltwise_forward", INFERENCE, RELU, flat, flat, *RELU_PARAMETERS)
+        rectify = primitive("eltwise_forward", INFERENCE, RELU, row, row, *RELU_PARAMETERS)
         rectify(src=image, dst=image)
 
 
 def relu_gradient(gy: np.ndarray, y: np.ndarray) -> np.ndarray:
-    flat, gx = Layout((y.size,), (1,)), empty_image(y.shape)
-    forward = primitive("eltwise_forward", TRAINING, RELU_FROM_OUTPUT, flat, flat, 0.0, 0.0)
-    backward = primitive("eltwise_backward", RELU_FROM_OUTPUT, flat, flat, flat, 0.0, 0.0, forward)
-    backward(dst=y, diff_dst=gy, diff_src=gx)
+    row, gx = flat(y), empty_image(y.shape, y.dtype)
+    forward = primitive("eltwise_forward", TRAINING, RELU_FROM_OUTPUT, row, row, 0.0, 0.0)
+    backward = primitive("eltwise_backward", RELU_FROM_OUTPUT, row, row, row, 0.0, 0.0, forward)
+    backward(dst=y, diff_dst=typed(gy, y.dtype), diff_src=gx)
     return gx
 
 
@@ -126,6 +159,11 @@ def matmul(
     product(src=a, weights=b, bias=bias, dst=out)
 
 
+def outer_products(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
+    """out = a.T @ b, for two matrices with many rows."""
+    matmul(staggered(a).T, staggered(b), out)
+
+
 def matrix_product(
     a: np.ndarray, b: np.ndarray, bias: np.ndarray | None = None, bfloat16: bool = False
 ) -> np.ndarray:
@@ -134,7 +172,7 @@ def matrix_product(
     out = empty((len(a), b.shape[1]))
     bias = None if bias is None else dense(bias)[None]
     if bfloat16:
-        layouts = Bfloat16(Layout.of(a)), Bfloat16(Layout.of(b))
+        layouts = (Layout.of(each)._replace(dtype=BFLOAT16) for each in (a, b))
         product = primitive(
             "matmul", *layouts, None if bias is None else Layout.of(bias), Layout.of(out)
         )
@@ -145,9 +183,12 @@ def matrix_product(
     return out
 
 
+def column_sums(x: np.ndarray) -> np.ndarray:
+    return matrix_product(typed(np.ones((1, len(x)), np.float32), x.dtype), x)[0]
+
+
 def channel_sums(image: np.ndarray) -> np.ndarray:
-    rows = pixels(image)
-    return matrix_product(np.ones((1, len(rows)), np.float32), rows)[0]
+    return column_sums(pixels(image))
 
 
 def batch_slices(n: int, elements_each: int) -> list[slice]:

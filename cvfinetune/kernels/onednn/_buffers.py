@@ -16,6 +16,7 @@ import numpy as np
 _SMALL = 2**16  # bytes; malloc recycles these itself
 _REGION = 2**28
 _CACHE_LINE = 64
+_FLOAT32 = np.dtype(np.float32)
 
 
 class _Region:
@@ -53,11 +54,13 @@ if hasattr(os, "register_at_fork"):
 class _Lease:
     """The base object of an array and of all its views."""
 
-    def __init__(self, region: _Region, start: int, size: int, shape: tuple[int, ...]) -> None:
+    def __init__(
+        self, region: _Region, start: int, size: int, shape: tuple[int, ...], dtype: np.dtype
+    ) -> None:
         self.span, self.returned = (region, start, start + size), _returned
         self.__array_interface__ = {
             "version": 3,
-            "typestr": "<f4",
+            "typestr": dtype.str,
             "shape": shape,
             "data": (start, False),
         }
@@ -79,12 +82,12 @@ def _take(size: int) -> tuple[_Region, int]:
         _regions.append(_Region(max(_REGION, 2 * size)))
 
 
-def empty(shape: tuple[int, ...]) -> np.ndarray:
-    """An uninitialised, C-contiguous float32 array."""
-    size = 4 * math.prod(shape)
+def empty(shape: tuple[int, ...], dtype: np.dtype = _FLOAT32) -> np.ndarray:
+    """An uninitialised, C-contiguous array."""
+    size = dtype.itemsize * math.prod(shape)
     if size < _SMALL:
-        return np.empty(shape, np.float32)
+        return np.empty(shape, dtype)
     size += -size % _CACHE_LINE
     with _lock:
         region, start = _take(size)
-    return np.asarray(_Lease(region, start, size, shape))
+    return np.asarray(_Lease(region, start, size, shape, dtype))

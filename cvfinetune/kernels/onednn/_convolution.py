@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from cvfinetune.kernels._protocol import Window
-from cvfinetune.kernels.onednn import _direct, _winograd
+from cvfinetune.kernels.onednn import _direct, _int8, _winograd
 from cvfinetune.kernels.onednn._arrays import (
     arrange,
     batch_slices,
@@ -20,13 +20,17 @@ from cvfinetune.kernels.onednn._arrays import (
     finish,
     matmul,
     nhwc,
+    outer_products,
     pixels,
     staggered,
+    typed,
 )
 from cvfinetune.kernels.onednn._buffers import empty
-from cvfinetune.kernels.onednn._library import Layout, primitive
+from cvfinetune.kernels.onednn._library import FLOAT32, Layout, primitive
+from cvfinetune.kernels.onednn._precisions import in_int8
 
 _POINTWISE = Window((1, 1), (1, 1), (0, 0))
+_SHORTEST_ROW = 10
 _WIDEST_CORRELATION = 256  # the kernel's code grows with the width
 
 
@@ -43,18 +47,50 @@ def convolve(
     relu: bool,
     kept: dict[Any, Any] | None,
 ) -> np.ndarray:
+    # Post-operations cost no pass, but oneDNN 3.2 never frees a kernel that has one.
+    return _convolve(x, w, b, window, residual, relu, kept, fused=False)
+
+
+def convolve_frozen(
+    x: np.ndarray,
+    w: np.ndarray,
+    b: np.ndarray | None,
+    window: Window,
+    residual: np.ndarray | None,
+    relu: bool,
+    kept: dict[Any, Any] | None,
+) -> np.ndarray:
+    if in_int8() and _int8.suits(x.shape[1], window.groups):
+        w, b = dense(w), None if b is None else dense(b)
+        return _int8.convolve(x, w, b, window, residual, relu, {} if kept is None else kept)
+    return _convolve(x, w, b, window, residual, relu, kept, fused=True)
+
+
+def _convolve(
+    x: np.ndarray,
+    w: np.ndarray,
+    b: np.ndarray | None,
+    window: Window,
+    residual: np.ndarray | None,
+    relu: bool,
+    kept: dict[Any, Any] | None,
+    fused: bool,
+) -> np.ndarray:
     kept = {} if kept is None else kept
     w, b = dense(w), None if b is None else dense(b)
-    if _winograd.pays(x.shape, len(w), window):
+    if x.dtype == FLOAT32 and _winograd.pays(x.shape, len(w), window):
         return _winograd.convolve(x, w, b, residual, relu, kept)
-    y = empty_image((len(x), len(w), *window.output_size(x.shape)))
-    forward = _direct.forward(x.shape, y.shape, window, b is not None)
+    y = empty_image((len(x), len(w), *window.output_size(x.shape)), x.dtype)
+    case = x.shape, y.shape, window, b is not None, (x.dtype,) * 3
+    forward = _direct.forward(*case, _direct.ending(y, residual, relu) if fused else ())
+    if fused and not forward.is_fast:
+        return _convolve(x, w, b, window, residual, relu, kept, fused=False)
     layout = forward.chosen("weights")
     if layout not in kept:
         kept[layout] = arrange(w.reshape(_direct.filter_shape(x.shape, y.shape, window)), layout)
-    forward(src=x, weights=kept[layout], bias=b, dst=y)
-    # As post-operations these are no faster, and oneDNN 3.2 never frees a kernel that has one.
-    finish(y, residual, relu)
+    forward(src=x, weights=kept[layout], bias=b, operand0=residual if fused else None, dst=y)
+    if not fused:
+        finish(y, residual, relu)
     return y
 
 
@@ -66,22 +102,28 @@ def convolve_input_gradient(
     plus: np.ndarray | None,
 ) -> np.ndarray:
     w = dense(w)
-    if _winograd.pays(x_shape, len(w), window):
+    if gy.dtype == FLOAT32 and _winograd.pays(x_shape, len(w), window):
         return _winograd.convolve(gy, w, None, plus, False, {}, transposed=True)
-    backward, gx = _direct.backward_data(x_shape, gy.shape, window), empty_image(x_shape)
-    w = w.reshape(_direct.filter_shape(x_shape, gy.shape, window))
+    backward = _direct.backward_data(x_shape, gy.shape, window, gy.dtype)
+    gx, w = (
+        empty_image(x_shape, gy.dtype),
+        w.reshape(_direct.filter_shape(x_shape, gy.shape, window)),
+    )
     backward(diff_dst=gy, weights=arrange(w, backward.chosen("weights")), diff_src=gx)
     finish(gx, plus)
     return gx
 
 
 def convolve_weight_gradient(gy: np.ndarray, x: np.ndarray, window: Window) -> np.ndarray:
-    if _winograd.pays(x.shape, gy.shape[1], window):
+    gy = typed(gy, x.dtype)
+    if x.dtype == FLOAT32 and _winograd.pays(x.shape, gy.shape[1], window):
         return _winograd.weight_gradient(gy, x)
     gw = empty((gy.shape[1], x.shape[1] // window.groups, *window.size))
+    # bfloat16's own kernel pairs up the pixels of a row, which pays where rows are long.
+    by_products = x.dtype == FLOAT32 or gy.shape[3] < _SHORTEST_ROW
     if window == _POINTWISE:
-        matmul(staggered(pixels(gy)).T, staggered(pixels(x)), gw.reshape(gw.shape[:2]))
-    elif window.groups == 1 and x.shape[1] >= 16:
+        outer_products(pixels(gy), pixels(x), gw.reshape(gw.shape[:2]))
+    elif window.groups == 1 and x.shape[1] >= 16 and by_products:
         _weight_gradient_from_patches(gy, x, window, gw)
     elif _suits_correlation(gy.shape, x.shape, window):
         _weight_gradient_by_correlation(gy, x, window, gw)
@@ -97,7 +139,7 @@ def _weight_gradient_from_patches(
     taps = empty((len(gw), *window.size, x.shape[1]))
     area, length = gy[0, 0].size, taps[0].size
     parts = batch_slices(len(x), area * length)
-    buffer = empty_matrix((len(x[parts[0]]) * area, length))
+    buffer = empty_matrix((len(x[parts[0]]) * area, length), x.dtype)
     for part in parts:
         images = nhwc(x[part])
         matrix = buffer[: len(images) * area]
@@ -147,7 +189,9 @@ def _weight_gradient_by_correlation(
     """Each image is convolved with its own gy. A stride may leave a few outputs too many."""
     swapped = _swapped(gy.shape, window)
     each = empty_image((*x.shape[:2], *swapped.output_size(x.shape)))
-    forward = _direct.forward(x[:1].shape, each[:1].shape, swapped)
+    forward = _direct.forward(
+        x[:1].shape, each[:1].shape, swapped, False, (x.dtype, x.dtype, FLOAT32)
+    )
     for image, gradient, result in zip(x, gy, each, strict=True):
         as_filter = arrange(gradient[:, None, None], forward.chosen("weights"))
         forward(src=image, weights=as_filter, dst=result)
@@ -157,11 +201,11 @@ def _weight_gradient_by_correlation(
 def _weight_gradient_directly(
     gy: np.ndarray, x: np.ndarray, window: Window, gw: np.ndarray
 ) -> None:
-    backward = _direct.backward_weights(x.shape, gy.shape, window)
+    backward = _direct.backward_weights(x.shape, gy.shape, window, x.dtype)
     layout = backward.chosen("diff_weights")
     result = empty((layout.size,))
     target = gw.reshape(_direct.filter_shape(x.shape, gy.shape, window))
-    if not _direct.is_depthwise(x.shape, gy.shape, window):
+    if x.dtype == FLOAT32 and not _direct.is_depthwise(x.shape, gy.shape, window):
         x, gy = arrange(x, backward.chosen("src")), arrange(gy, backward.chosen("diff_dst"))
     backward(src=x, diff_dst=gy, diff_weights=result)
     primitive("reorder", layout, Layout.of(target))(src=result, dst=target)

@@ -2,9 +2,21 @@
 
 from typing import Any
 
+import numpy as np
+
 from cvfinetune.kernels._protocol import Window
 from cvfinetune.kernels.onednn._arrays import image_layout
-from cvfinetune.kernels.onednn._library import DIRECT, TRAINING, Layout, Primitive, primitive
+from cvfinetune.kernels.onednn._library import (
+    ADD,
+    DIRECT,
+    FLOAT32,
+    INFERENCE,
+    INT8,
+    TRAINING,
+    Layout,
+    Primitive,
+    primitive,
+)
 
 Shape = tuple[int, ...]
 
@@ -25,23 +37,43 @@ def _geometry(window: Window) -> tuple[Any, ...]:
     return window.stride, gaps, window.pad, window.pad
 
 
-def forward(x_shape: Shape, y_shape: Shape, window: Window, bias: bool = False) -> Primitive:
-    w = Layout(filter_shape(x_shape, y_shape, window))
+def ending(y: np.ndarray, residual: np.ndarray | None, relu: bool) -> tuple[Any, ...]:
+    """The post-operations for relu(y + residual), which is then the argument operand0."""
+    added = [] if residual is None else [("binary", ADD, image_layout(y.shape, residual.dtype))]
+    return (*added, *["relu"] * relu)
+
+
+def forward(
+    x_shape: Shape,
+    y_shape: Shape,
+    window: Window,
+    bias: bool = False,
+    dtypes: tuple[np.dtype, ...] = (FLOAT32,) * 3,
+    then: tuple[Any, ...] = (),
+) -> Primitive:
+    """`dtypes` are those of x, w and y."""
+    w = Layout(filter_shape(x_shape, y_shape, window), None, dtypes[1])
     b = Layout(y_shape[1:2], (1,)) if bias else None
-    layouts = image_layout(x_shape), w, b, image_layout(y_shape)
-    return primitive("convolution_forward", TRAINING, DIRECT, *layouts, *_geometry(window))
+    layouts = image_layout(x_shape, dtypes[0]), w, b, image_layout(y_shape, dtypes[2])
+    mode = INFERENCE if dtypes[1] == INT8 else TRAINING
+    return primitive("convolution_forward", mode, DIRECT, *layouts, *_geometry(window), then=then)
 
 
-def backward_data(x_shape: Shape, y_shape: Shape, window: Window) -> Primitive:
-    w = Layout(filter_shape(x_shape, y_shape, window))
-    layouts = image_layout(x_shape), w, image_layout(y_shape)
-    hint = forward(x_shape, y_shape, window)
+def backward_data(
+    x_shape: Shape, y_shape: Shape, window: Window, dtype: np.dtype = FLOAT32
+) -> Primitive:
+    w = Layout(filter_shape(x_shape, y_shape, window), None, dtype)
+    layouts = image_layout(x_shape, dtype), w, image_layout(y_shape, dtype)
+    hint = forward(x_shape, y_shape, window, False, (dtype,) * 3)
     return primitive("convolution_backward_data", DIRECT, *layouts, *_geometry(window), hint)
 
 
-def backward_weights(x_shape: Shape, y_shape: Shape, window: Window) -> Primitive:
-    """oneDNN chooses the images' layouts: only its depthwise channels-last kernels are fast."""
-    image = image_layout if is_depthwise(x_shape, y_shape, window) else Layout
-    layouts = image(x_shape), Layout(filter_shape(x_shape, y_shape, window)), None, image(y_shape)
-    hint = forward(x_shape, y_shape, window)
+def backward_weights(
+    x_shape: Shape, y_shape: Shape, window: Window, dtype: np.dtype = FLOAT32
+) -> Primitive:
+    """In float32 only the depthwise channels-last kernels are fast, so oneDNN chooses otherwise."""
+    is_last = dtype != FLOAT32 or is_depthwise(x_shape, y_shape, window)
+    x, y = (image_layout(s, dtype) if is_last else Layout(s) for s in (x_shape, y_shape))
+    layouts = x, Layout(filter_shape(x_shape, y_shape, window)), None, y
+    hint = forward(x_shape, y_shape, window, False, (dtype,) * 3)
     return primitive("convolution_backward_weights", DIRECT, *layouts, *_geometry(window), hint)

@@ -1,11 +1,24 @@
 """Activations, and the steps of squeeze-and-excitation."""
 
+from typing import Any
+
 import numpy as np
 
-from cvfinetune.kernels.onednn._arrays import dense, empty_image, matmul, native, nhwc
+from cvfinetune.kernels._rounded import widened
+from cvfinetune.kernels.onednn._arrays import (
+    dense,
+    empty_image,
+    flat,
+    matmul,
+    nan_in,
+    native,
+    nhwc,
+    typed,
+)
 from cvfinetune.kernels.onednn._buffers import empty
 from cvfinetune.kernels.onednn._library import (
     ADD,
+    FLOAT32,
     MULTIPLY,
     RELU,
     RELU_PARAMETERS,
@@ -28,9 +41,13 @@ _ALGORITHMS = {  # each with its alpha and beta
 }
 
 
-def _forward(size: int, algorithm: int, *parameters: float) -> Primitive:
-    flat = Layout((size,), (1,))
-    return primitive("eltwise_forward", TRAINING, algorithm, flat, flat, *parameters)
+def post_operation(name: str) -> tuple[Any, ...] | None:
+    """The activation as part of a product, unless that would lose a NaN."""
+    return None if name in ("relu", "relu6") else ("eltwise", *_ALGORITHMS[name])
+
+
+def _forward(x: np.ndarray, algorithm: int, *parameters: float) -> Primitive:
+    return primitive("eltwise_forward", TRAINING, algorithm, flat(x), flat(x), *parameters)
 
 
 def _readable(x: np.ndarray) -> np.ndarray:
@@ -38,24 +55,24 @@ def _readable(x: np.ndarray) -> np.ndarray:
 
 
 def _like(x: np.ndarray) -> np.ndarray:
-    return empty_image(x.shape) if x.ndim == 4 else empty(x.shape)
+    return (empty_image if x.ndim == 4 else empty)(x.shape, x.dtype)
 
 
 def activate(x: np.ndarray, name: str) -> np.ndarray:
     x, y = _readable(x), _like(x)
     algorithm = (RELU, *RELU_PARAMETERS) if name == "relu" else _ALGORITHMS[name]
-    _forward(x.size, *algorithm)(src=x, dst=y)
+    _forward(x, *algorithm)(src=x, dst=y)
     if name == "relu6":  # clipping loses NaN, which diverged weights put in every pixel
         first = (..., 0, 0) if x.ndim == 4 else ...
-        y[first][np.isnan(x[first])] = np.nan
+        y[first][np.isnan(widened(x[first]))] = nan_in(y)
     return y
 
 
 def activation_gradient(gy: np.ndarray, x: np.ndarray, name: str) -> np.ndarray:
-    (algorithm, *parameters), flat, gx = _ALGORITHMS[name], Layout((x.size,), (1,)), _like(x)
-    hint = _forward(x.size, algorithm, *parameters)
-    backward = primitive("eltwise_backward", algorithm, flat, flat, flat, *parameters, hint)
-    backward(src=_readable(x), diff_dst=_readable(gy), diff_src=gx)
+    (algorithm, *parameters), row, gx = _ALGORITHMS[name], flat(x), _like(x)
+    hint = _forward(x, algorithm, *parameters)
+    backward = primitive("eltwise_backward", algorithm, row, row, row, *parameters, hint)
+    backward(src=_readable(x), diff_dst=_readable(typed(gy, x.dtype)), diff_src=gx)
     return gx
 
 
@@ -65,12 +82,14 @@ def _by_image(image: np.ndarray) -> np.ndarray:
 
 def channel_means(x: np.ndarray) -> np.ndarray:
     rows, means = _by_image(x), empty(x.shape[:2])
-    matmul(np.full((1, 1, rows.shape[1]), 1 / rows.shape[1], np.float32), rows, means[:, None])
-    return means
+    area = rows.shape[1]
+    share = 1 / area if x.dtype == FLOAT32 else 1  # bfloat16 would round it
+    matmul(typed(np.full((1, 1, area), share, np.float32), x.dtype), rows, means[:, None])
+    return means if x.dtype == FLOAT32 else means / area
 
 
 def _combine(algorithm: int, x: np.ndarray, numbers: np.ndarray) -> np.ndarray:
-    y, numbers = empty_image(x.shape), dense(numbers)[:, :, None, None]
+    y, numbers = empty_image(x.shape, x.dtype), dense(numbers)[:, :, None, None]
     image = Layout.of(y)
     primitive("binary", algorithm, image, Layout.of(numbers), image)(src=x, src1=numbers, dst=y)
     return y
@@ -85,4 +104,4 @@ def shift_channels(x: np.ndarray, shifts: np.ndarray) -> np.ndarray:
 
 
 def channel_products(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    return np.einsum("npc,npc->nc", _by_image(a), _by_image(b))
+    return np.einsum("npc,npc->nc", *(_by_image(typed(each, FLOAT32)) for each in (a, b)))

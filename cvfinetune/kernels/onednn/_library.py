@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cvfinetune.kernels._rounded import BFLOAT16
 from cvfinetune.kernels._threads import thread_count
 from cvfinetune.kernels.onednn._buffers import empty
 
@@ -40,20 +41,13 @@ _ARGUMENTS = {
     "diff_shift": 256,
     "src_scale": 4096 | 1,
     "weights_scale": 4096 | 33,
-    "dst_scale": 4096 | 17,
-    "src_zero": 8192 | 1,
-    "dst_zero": 8192 | 17,
-    "operand0": 32768 | 2,
-    "operand1": 2 * 32768 | 2,
-    "operand2": 3 * 32768 | 2,
+    **{f"operand{n}": (n + 1) * 32768 | 2 for n in range(4)},  # of the nth post-operation
 }
-# NumPy has no bfloat16, so its bits travel as uint16.
-FLOAT32, BFLOAT16, INT8, UINT8 = map(np.dtype, (np.float32, np.uint16, np.int8, np.uint8))
-_TYPES = {BFLOAT16: 2, FLOAT32: 3, np.dtype(np.int32): 4, INT8: 5, UINT8: 6}
+FLOAT32, INT8, UINT8 = map(np.dtype, (np.float32, np.int8, np.uint8))
+_TYPES = {BFLOAT16: 2, FLOAT32: 3, INT8: 5, UINT8: 6}
 _ISAS = {0x27: "AVX-512", 0x7: "AVX2", 0x3: "AVX", 0x1: "SSE4.1"}
 _CPU = _IN_ORDER = _ANY_FORMAT = _OWN_SCRATCHPAD = _OUT_OF_MEMORY = 1
 _QUERY_ARGUMENT, _QUERY_IMPLEMENTATION = 255, 8
-_AVX512_BF16, _AVX512_VNNI, _AVX2_VNNI = 0xE7, 0x67, 0xF
 
 
 class _Argument(ctypes.Structure):
@@ -105,11 +99,6 @@ def version() -> str:
     return f"oneDNN {major}.{minor} ({name})"
 
 
-def has_bfloat16() -> bool:
-    """In hardware. oneDNN's emulation is slower than float32."""
-    return library().c.dnnl_get_effective_cpu_isa() & _AVX512_BF16 == _AVX512_BF16
-
-
 def _check(status: int, what: str) -> None:
     if status:
         reason = library().c.dnnl_status2str(status).decode()
@@ -141,12 +130,6 @@ class Layout(NamedTuple):
         return _layout(array.shape, array.strides, array.dtype)
 
 
-class Bfloat16(NamedTuple):
-    """A layout whose elements are bfloat16."""
-
-    layout: Layout
-
-
 @functools.lru_cache(maxsize=4096)
 def _layout(shape: tuple[int, ...], byte_strides: tuple[int, ...], dtype: np.dtype) -> Layout:
     strides, span = [], 1
@@ -174,8 +157,6 @@ class Chosen:
 
 def _to_c(value: Any) -> Any:
     match value:
-        case Bfloat16(layout):
-            return _to_c(layout._replace(dtype=BFLOAT16))
         case Layout(shape, None, dtype):
             create = "memory_desc_create_with_tag"
             return _create("memory_desc", create, len(shape), shape, _TYPES[dtype], _ANY_FORMAT)
@@ -202,8 +183,8 @@ def _attributes(then: tuple[Any, ...]) -> c_void_p:
                 _call("post_ops_append_eltwise", steps, RELU, *RELU_PARAMETERS)
             case ("eltwise" | "binary" as kind, *arguments):
                 _call(f"post_ops_append_{kind}", steps, *arguments)
-            case ("scales" | "zero_points" as kind, argument, mask):
-                _call(f"primitive_attr_set_{kind}_mask", attributes, _ARGUMENTS[argument], mask)
+            case ("scales", argument, mask):
+                _call("primitive_attr_set_scales_mask", attributes, _ARGUMENTS[argument], mask)
     _call("primitive_attr_set_post_ops", attributes, steps)
     _call("primitive_attr_set_scratchpad_mode", attributes, _OWN_SCRATCHPAD)
     return attributes
@@ -227,6 +208,11 @@ class Primitive:
         self._memories: dict[tuple[str, ...], tuple[list[c_void_p], Any]] = {}
         self._scratch_size = self.chosen("scratchpad").size
 
+    @functools.cached_property
+    def is_fast(self) -> bool:
+        """Whether it has a kernel of its own. The general ones take up to 1,000 times as long."""
+        return not self.implementation().startswith(("ref", "simple"))
+
     def implementation(self) -> str:
         name = ctypes.c_char_p()
         _call("primitive_desc_query", self.handle, _QUERY_IMPLEMENTATION, 0, byref(name))
@@ -244,7 +230,7 @@ class Primitive:
             self._compiled = _create("primitive", "primitive_create", self.handle)
         engine, names = self._library.engine, tuple(arrays)
         layouts = [
-            Layout.of(array) if name.endswith(("_zero", "_scale")) and name != "diff_scale" else self.chosen(name)
+            Layout.of(array) if name in ("src_scale", "weights_scale") else self.chosen(name)
             for name, array in arrays.items()
         ]
         memories = [_create("memory", "memory_create", each, engine, None) for each in layouts]
@@ -275,6 +261,7 @@ _cached: Callable[..., Primitive] = functools.lru_cache(maxsize=2048)(Primitive)
 def primitive(kind: str, *arguments: Any, then: tuple[Any, ...] = ()) -> Primitive:
     """The result of dnnl_<kind>_primitive_desc_create, less its engine and attributes.
 
-    `then` lists post-operations: "accumulate" adds to the destination, and "relu".
+    `then` lists post-operations: "accumulate" adds to the destination, "relu", and "eltwise" or
+    "binary" in a tuple with their arguments. ("scales", argument, mask) announces scales.
     """
     return _cached(threads(), kind, arguments, then)

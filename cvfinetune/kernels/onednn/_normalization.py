@@ -5,7 +5,15 @@ from typing import NamedTuple
 import numpy as np
 
 from cvfinetune.kernels._protocol import Running
-from cvfinetune.kernels.onednn._arrays import dense, empty_image, finish, pixels, relu_gradient
+from cvfinetune.kernels.onednn._arrays import (
+    dense,
+    empty_image,
+    finish,
+    nan_in,
+    pixels,
+    relu_gradient,
+    typed,
+)
 from cvfinetune.kernels.onednn._buffers import empty
 from cvfinetune.kernels.onednn._library import (
     BACKWARD,
@@ -34,7 +42,7 @@ class _Saved(NamedTuple):
 
 def _forward(rows: np.ndarray, eps: float, flags: int) -> Primitive:
     # As a matrix of pixels, memory is read in order. As an image, it is read in strided sweeps.
-    layout = Layout((len(rows), rows.shape[1]), (rows.shape[1], 1))
+    layout = Layout((len(rows), rows.shape[1]), (rows.shape[1], 1), rows.dtype)
     return primitive("batch_normalization_forward", TRAINING, layout, layout, eps, flags)
 
 
@@ -42,7 +50,7 @@ def _statistics_in_parts(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """oneDNN adds pixels one by one in float32, which over millions is off by 1e-3."""
     parts = np.array_split(rows, -(-len(rows) // 2**14))
     means, variances = empty((2, len(parts), rows.shape[1]))
-    unused = empty(parts[0].shape)
+    unused = empty(parts[0].shape, rows.dtype)
     for part, mean, variance in zip(parts, means, variances, strict=True):
         _forward(part, 1.0, 0)(src=part, mean=mean, variance=variance, dst=unused)
     shares = np.array([len(part) / len(rows) for part in parts])[:, None]
@@ -68,10 +76,10 @@ def normalize(
     forward = _forward(rows, eps, flags | GIVEN_STATISTICS * (statistics is not None))
     mean, variance = np.array(statistics, np.float32) if statistics else empty((2, len(gamma)))
     mask = empty((forward.chosen("workspace").size,)) if fused else None
-    gamma, beta, y = dense(gamma), dense(beta), empty_image(x.shape)
+    gamma, beta, y = dense(gamma), dense(beta), empty_image(x.shape, x.dtype)
     forward(src=x, scale=gamma, shift=beta, mean=mean, variance=variance, workspace=mask, dst=y)
     if fused and (lost := np.isnan(variance + gamma + beta)).any():
-        y[:, lost] = np.nan  # this ReLU turns NaN into 0, which would hide a diverged run
+        y[:, lost] = nan_in(y)  # this ReLU turns NaN into 0, which would hide a diverged run
     if residual is not None:
         finish(y, residual, relu)
     saved = _Saved(x, gamma, mean, variance, eps, flags, mask, y if relu and not fused else None)
@@ -86,6 +94,7 @@ def normalize(
 def normalize_gradients(
     gy: np.ndarray, saved: _Saved
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    gy = typed(gy, saved.x.dtype)
     if saved.y is not None:
         gy = relu_gradient(gy, saved.y)
     forward = _forward(pixels(saved.x), saved.eps, saved.flags)
@@ -93,7 +102,11 @@ def normalize_gradients(
     backward = primitive(
         "batch_normalization_backward", BACKWARD, rows, rows, rows, saved.eps, saved.flags, forward
     )
-    gx, g_gamma, g_beta = empty_image(gy.shape), empty(saved.mean.shape), empty(saved.mean.shape)
+    gx, g_gamma, g_beta = (
+        empty_image(gy.shape, gy.dtype),
+        empty(saved.mean.shape),
+        empty(saved.mean.shape),
+    )
     backward(
         src=saved.x,
         scale=saved.gamma,

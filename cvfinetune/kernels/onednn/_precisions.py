@@ -1,0 +1,38 @@
+"""What the selected precision comes to on this processor."""
+
+import functools
+
+import numpy as np
+
+from cvfinetune.kernels._precision import arithmetic
+from cvfinetune.kernels.onednn._library import BFLOAT16, FLOAT32, library
+
+_AVX512_BF16, _AVX512_VNNI = 0xE7, 0x67
+
+
+@functools.cache
+def _has(instructions: int) -> bool:
+    return library().c.dnnl_get_effective_cpu_isa() & instructions == instructions
+
+
+def has_bfloat16() -> bool:
+    """In hardware. oneDNN's emulation is slower than float32."""
+    return _has(_AVX512_BF16)
+
+
+def has_int8() -> bool:
+    """Without VNNI, sums of products saturate at 16 bits, and gain little time."""
+    return _has(_AVX512_VNNI)
+
+
+def in_int8() -> bool:
+    return arithmetic().precision == "int8" and has_int8()
+
+
+def narrow_type() -> np.dtype:
+    """That of the factors of products, and of what lies between two products."""
+    return BFLOAT16 if arithmetic().precision in ("bf16", "int8") and has_bfloat16() else FLOAT32
+
+
+def rounds_only_linear_layers() -> bool:
+    return arithmetic().precision == "bf16_linear" and has_bfloat16()
