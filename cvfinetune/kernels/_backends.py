@@ -30,6 +30,7 @@ WITHOUT_GOMP = (
 
 _logger = logging.getLogger(__name__)
 _selected = ContextVar("backend", default="auto")
+selected_backend = _selected.get
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ from cvfinetune.kernels._backends import backend_for
 from cvfinetune.kernels._fixed_weights import kept_for
 from cvfinetune.kernels._nodes import Arrays, needs_gradient
 from cvfinetune.kernels._protocol import Array
+from cvfinetune.kernels._replays import is_hooked
 from cvfinetune.kernels._rounded import outline
 from cvfinetune.kernels._transformer_nodes import Projection
 
@@ -30,8 +31,7 @@ class AdaptedLinear(Linear):
 
     def project(self, x: Any, scale: Any, residual: Any) -> chainer.Variable | None:
         """scale * self(x) + residual in one node, or None where that would not do."""
-        hooked = "forward" in vars(self) or self.local_link_hooks or chainer._get_link_hooks()
-        return None if hooked else self._fused(x, scale, residual, narrow=residual is None)
+        return None if is_hooked(self) else self._fused(x, scale, residual, narrow=residual is None)
 
     def _fused(self, x: Any, scale: Any, residual: Any, narrow: bool) -> chainer.Variable | None:
         w, b, up = self.W, self.b, self.lora_B

@@ -14,6 +14,7 @@ import numpy as np
 from cvfinetune.errors import UserError
 from cvfinetune.kernels import _rounded
 from cvfinetune.kernels._protocol import Array, Backend, Running, Window
+from cvfinetune.kernels._replays import is_observed, notes
 
 Arrays = dict[str, Array]
 
@@ -23,10 +24,6 @@ def needs_gradient(*inputs: Any) -> bool:
     return chainer.config.enable_backprop and any(
         getattr(x, "requires_grad", False) for x in inputs
     )
-
-
-def _is_observed() -> bool:
-    return bool(chainer.get_function_hooks()) or chainer.is_debug()
 
 
 class _Node(chainer.FunctionNode):
@@ -45,14 +42,15 @@ class _Node(chainer.FunctionNode):
         given = {name: x for name, x in inputs.items() if x is not None}
         self.names = list(given)
         self.wanted = {name for name, x in given.items() if needs_gradient(x)}
-        if _is_observed() or not isinstance(_rounded.outline(given["x"]), np.ndarray):
+        if is_observed() or not isinstance(_rounded.outline(given["x"]), np.ndarray):
             with chainer.using_config("enable_backprop", bool(self.wanted)):
                 return self.apply(tuple(given.values()))[0]
         # `apply` would widen bfloat16, and takes a noticeable share of a single image's time.
-        rounds = getattr(self.backend, "narrow_type", bool)() == _rounded.BFLOAT16
-        read = _rounded.stored if rounds else chainer.as_array
+        read, state = _rounded.reader(self.backend), dict(vars(self))
         flags = (getattr(x, "requires_grad", False) for x in given.values())
         y = _rounded.variable(self.compute(**{n: read(x) for n, x in given.items()}), any(flags))
+        if (noted := notes.get()) is not None:
+            noted.add(self, state, given, y)
         if self.wanted:
             self.inputs = tuple(chainer.as_variable(x).node for x in given.values())
             self.rank = max(node.rank for node in self.inputs)
@@ -80,7 +78,7 @@ class _Node(chainer.FunctionNode):
         for name, gradient in earlier.items():
             found[name] = getattr(self.backend, "add", operator.add)(found[name], gradient)
         nodes = [self.inputs[index] for index in indexes]
-        hidden = len(set(nodes)) == len(nodes) and not _is_observed()  # or Chainer adds them up
+        hidden = len(set(nodes)) == len(nodes) and not is_observed()  # or Chainer adds them up
         pairs = zip(names, nodes, strict=True)
         return [_rounded.gradient(found[name], node, hidden) for name, node in pairs]
 

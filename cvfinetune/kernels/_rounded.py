@@ -5,6 +5,7 @@ variable holds those, and widens them when anything but a kernel first reads its
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import chainer
@@ -90,6 +91,11 @@ def stored(x: Any) -> Array:
     holder = x if type(x) is _RoundedGradient else x._data if type(x) is Rounded else None
     bits = getattr(holder, "bits", None)
     return chainer.as_array(x) if bits is None else bits
+
+
+def reader(backend: Any) -> Callable[[Any], Array]:
+    """What gives this back end its inputs, in the selected precision."""
+    return stored if getattr(backend, "narrow_type", bool)() == BFLOAT16 else chainer.as_array
 
 
 def outline(x: Any) -> Array:

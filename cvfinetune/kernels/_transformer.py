@@ -18,8 +18,9 @@ from cvfinetune.kernels._constants import constant
 from cvfinetune.kernels._fixed_weights import kept_for
 from cvfinetune.kernels._low_rank import AdaptedLinear
 from cvfinetune.kernels._nodes import needs_gradient
+from cvfinetune.kernels._replays import is_hooked, replayed
 from cvfinetune.kernels._rounded import outline
-from cvfinetune.kernels._units import _is_hooked, _is_stock, graph_if_needed, linear
+from cvfinetune.kernels._units import _is_stock, graph_if_needed, linear
 
 
 def layer_norm(x: Any, norm: chainer.Link) -> chainer.Variable:
@@ -28,6 +29,7 @@ def layer_norm(x: Any, norm: chainer.Link) -> chainer.Variable:
         return F.reshape(_normalize(_rows(x), norm, narrow=False), x.shape)
 
 
+@replayed
 def attention_unit(
     x: Any,
     norm: chainer.Link,
@@ -49,6 +51,7 @@ def attention_unit(
         return _rejoin(mixed, out, scale, rows, x.shape, drop)
 
 
+@replayed
 def mlp_unit(
     x: Any,
     norm: chainer.Link,
@@ -112,7 +115,7 @@ def _reshape(x: Any, shape: tuple[int, ...]) -> chainer.Variable:
 
 
 def _normalize(x: chainer.Variable, norm: chainer.Link, narrow: bool = True) -> chainer.Variable:
-    is_stock = type(norm) is L.LayerNormalization and not _is_hooked(norm)
+    is_stock = type(norm) is L.LayerNormalization and not is_hooked(norm)
     if (
         is_stock
         and norm.gamma.is_initialized

@@ -17,9 +17,11 @@ from cvfinetune.kernels._accelerate import ACCELERATED
 from cvfinetune.kernels._activations import activate, drop_path, drops
 from cvfinetune.kernels._backends import backend_for
 from cvfinetune.kernels._protocol import Window
+from cvfinetune.kernels._replays import is_hooked, replayed
 from cvfinetune.kernels._statistics import thawed_class
 
 
+@replayed
 def conv_unit(
     x: Any,
     conv: chainer.Link,
@@ -91,11 +93,7 @@ def linear(x: Any, link: chainer.Link) -> chainer.Variable:
 
 
 def _is_stock(link: Any, cls: type) -> bool:
-    return thawed_class(link) in (cls, ACCELERATED[cls]) and not _is_hooked(link)
-
-
-def _is_hooked(link: Any) -> bool:
-    return bool("forward" in vars(link) or link.local_link_hooks or chainer._get_link_hooks())
+    return thawed_class(link) in (cls, ACCELERATED[cls]) and not is_hooked(link)
 
 
 def graph_if_needed(inputs: list[Any], *links: Any) -> contextlib.AbstractContextManager[None]:

@@ -30,7 +30,8 @@ from cvfinetune.kernels.onednn._library import FLOAT32, Layout, primitive
 from cvfinetune.kernels.onednn._precisions import in_int8
 
 _POINTWISE = Window((1, 1), (1, 1), (0, 0))
-_SHORTEST_ROW = 10
+_SHORTEST_ROW, _SHORTEST_FUSED_SUM = 10, 256
+_LARGE_IMAGE = 2**20  # bytes
 _WIDEST_CORRELATION = 256  # the kernel's code grows with the width
 
 
@@ -63,7 +64,9 @@ def convolve_frozen(
     if in_int8() and _int8.suits(x.shape[1], window.groups):
         w, b = dense(w), None if b is None else dense(b)
         return _int8.convolve(x, w, b, window, residual, relu, {} if kept is None else kept)
-    return _convolve(x, w, b, window, residual, relu, kept, fused=True)
+    # Short sums wait for memory, and a kernel reads its residual in strides that no cache foresees.
+    fused = residual is None or w[0].size >= _SHORTEST_FUSED_SUM
+    return _convolve(x, w, b, window, residual, relu, kept, fused)
 
 
 def _convolve(
@@ -81,16 +84,20 @@ def _convolve(
     if x.dtype == FLOAT32 and _winograd.pays(x.shape, len(w), window):
         return _winograd.convolve(x, w, b, residual, relu, kept)
     y = empty_image((len(x), len(w), *window.output_size(x.shape)), x.dtype)
-    case = x.shape, y.shape, window, b is not None, (x.dtype,) * 3
+    # A large image is finished while it is in the cache.
+    n = 1 if residual is not None and not fused and y[0].nbytes > _LARGE_IMAGE else len(x)
+    case = x[:n].shape, y[:n].shape, window, b is not None, (x.dtype,) * 3
     forward = _direct.forward(*case, _direct.ending(y, residual, relu) if fused else ())
     if fused and not forward.is_fast:
         return _convolve(x, w, b, window, residual, relu, kept, fused=False)
     layout = forward.chosen("weights")
     if layout not in kept:
         kept[layout] = arrange(w.reshape(_direct.filter_shape(x.shape, y.shape, window)), layout)
-    forward(src=x, weights=kept[layout], bias=b, operand0=residual if fused else None, dst=y)
-    if not fused:
-        finish(y, residual, relu)
+    for part in (slice(start, start + n) for start in range(0, len(x), n)):
+        operand = residual if fused else None
+        forward(src=x[part], weights=kept[layout], bias=b, operand0=operand, dst=y[part])
+        if not fused:
+            finish(y[part], None if residual is None else residual[part], relu)
     return y
 
 
