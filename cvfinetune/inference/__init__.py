@@ -1,8 +1,9 @@
 """A trained model put to use: predictions, features, scores and export."""
 
 from cvfinetune.inference._loading import load
+from cvfinetune.inference._out_of_fold import OUT_OF_FOLD, write_out_of_fold
 from cvfinetune.inference._predictor import Predictor, results_of
-from cvfinetune.inference._scored import by_acquaintance, split_to_score
+from cvfinetune.inference._scored import by_acquaintance, split_to_score, trained_digests
 from cvfinetune.tasks import Evaluation, Prediction
 
 __all__ = ["Evaluation", "Prediction", "Predictor", "load"]

@@ -66,7 +66,8 @@ class Heads:
             noise = self._noise(slice(start, start + _ROWS_AT_ONCE))
             self._covariance += noise.T @ noise / len(targets)
         variance = self._covariance.trace() / width + self._least_variance() + 1e-12
-        self._prior = np.full(width, variance) / np.square(model.feature_weights)
+        trust = np.resize(model.feature_weights, width)  # a head may be tried without the maxima
+        self._prior = variance / np.square(trust)
         self._whitenings: dict[float, np.ndarray] = {}
 
     def solved(self, regularisation: Regularisation) -> Head:
