@@ -64,7 +64,7 @@ class _AdaptedProjection(Projection):
         if "merged" not in kept:
             kept["merged"] = kernels.project(self.up, self.down, residual=arrays["w"])
         y = super().compute(**arrays | {"w": kept["merged"]})
-        if self.x is None and self.wanted & {"down", "up"}:
+        if self.wanted & {"down", "up"} and self.x is None:
             self.x = kernels.factor(arrays["x"])
         return y
 
