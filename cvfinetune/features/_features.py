@@ -186,7 +186,7 @@ def _stage_keys(model: Model, wanted: set[str]) -> dict[str, str]:
     described = {k: v for k, v in model.description().items() if k not in _OF_THE_HEAD}
     if model.preprocessing.value_range is None:  # so that entries from before it existed serve
         described["preprocessing"].pop("value_range", None)
-    meaning = json.dumps([_VERSION, described, arithmetic().precision], sort_keys=True)
+    meaning = json.dumps([_VERSION, described, kernels.arithmetic_name(model.xp)], sort_keys=True)
     digest, state, keys = hashlib.sha256(meaning.encode()), state_of(model), {}
     for stage in model.stages():
         digest.update(stage.name.encode())

@@ -66,9 +66,29 @@ def describe_backend(xp: ModuleType) -> str:
         card = Card.numbered(runtime.getDevice()).name
         major, minor = divmod(runtime.runtimeGetVersion() // 10, 100)
         parts += [card, f"CuPy {xp.__version__}", f"CUDA {major}.{minor}", precision]
-    elif precision != "fp32":
-        parts.append(precision)
+    elif (name := arithmetic_name(xp)) != "fp32":
+        parts.append(name)
     return ", ".join(parts)
+
+
+def arithmetic_name(xp: ModuleType) -> str:
+    """What the selected precision comes to here. Results under two names must never be mixed."""
+    precision = arithmetic().precision
+    if precision in ("bf16", "int8"):
+        return getattr(_choose(xp.__name__), "rounding", str)() or "fp32"
+    return "bf16" if precision == "bf16_linear" else precision  # as release 1.0 called it
+
+
+def has_int8(xp: ModuleType) -> bool:
+    """Whether the precision "int8" multiplies integers on this array module."""
+    return getattr(_choose(xp.__name__), "has_int8", bool)()
+
+
+def warn_of_idle_precision(precision: str, xp: ModuleType) -> None:
+    needs = {"bf16": (has_bfloat16, "AVX-512 BF16"), "int8": (has_int8, "AVX2")}
+    if precision in needs and not needs[precision][0](xp):
+        message = "--precision %s has no effect: it needs oneDNN, and a processor with %s."
+        _logger.warning(message, precision, needs[precision][1])
 
 
 def has_bfloat16(xp: ModuleType) -> bool:

@@ -36,7 +36,7 @@ def using_precision(
     "fp32" is the default. "tf32" lets a GPU round the factors of products to 10 bits. "mixed"
     multiplies in float16, and needs a scaled loss. "bf16" lets a CPU that has bfloat16 keep
     activations and the factors of products in that. "int8" is "bf16", but layers that need no
-    gradient multiply 8-bit integers on a CPU that has VNNI. "bf16_linear" rounds only the factors
+    gradient multiply 8-bit integers on a CPU that has AVX2. "bf16_linear" rounds only the factors
     of a transformer's linear layers, as "bf16" did in version 1.0.
 
     With `deterministic`, cuDNN's algorithms are chosen without timing, among those that repeat to

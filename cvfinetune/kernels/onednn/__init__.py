@@ -31,7 +31,7 @@ from cvfinetune.kernels.onednn._elementwise import (
 )
 from cvfinetune.kernels.onednn._normalization import normalize, normalize_gradients
 from cvfinetune.kernels.onednn._pooling import max_pool, max_pool_gradient
-from cvfinetune.kernels.onednn._precisions import has_bfloat16, has_int8, narrow_type
+from cvfinetune.kernels.onednn._precisions import has_bfloat16, has_int8, narrow_type, rounding
 from cvfinetune.kernels.onednn._tokens import (
     factor,
     layer_norm,

@@ -63,7 +63,9 @@ def convolve_frozen(
 ) -> np.ndarray:
     if in_int8() and _int8.suits(x.shape[1], window.groups):
         w, b = dense(w), None if b is None else dense(b)
-        return _int8.convolve(x, w, b, window, residual, relu, {} if kept is None else kept)
+        y = _int8.convolve(x, w, b, window, residual, relu, {} if kept is None else kept)
+        if y is not None:
+            return y
     # Short sums wait for memory, and a kernel reads its residual in strides that no cache foresees.
     fused = residual is None or w[0].size >= _SHORTEST_FUSED_SUM
     return _convolve(x, w, b, window, residual, relu, kept, fused)

@@ -2,6 +2,8 @@
 
 Weights have a scale for each output channel. Inputs get theirs as they come, one for each token
 or image. So nothing is calibrated, and no result depends on the rest of its batch.
+
+Without VNNI, inputs are unsigned and weights have 7 bits, since 2 * 255 * 63 still fits into 16.
 """
 
 from typing import Any
@@ -13,10 +15,14 @@ from cvfinetune.kernels._rounded import widened
 from cvfinetune.kernels.onednn import _direct
 from cvfinetune.kernels.onednn._arrays import arrange, empty_image, nhwc
 from cvfinetune.kernels.onednn._buffers import empty
-from cvfinetune.kernels.onednn._library import ADD, INT8, MULTIPLY, UINT8, Layout, primitive
+from cvfinetune.kernels.onednn._library import ADD, FLOAT32, INT8, MULTIPLY, UINT8, Layout, primitive
+from cvfinetune.kernels.onednn._precisions import has_vnni
 
 _TINY = np.float32(1e-30)  # in place of a step of zero
 _FEWEST_INPUTS = 32  # of a sum. With fewer, the rounding costs more time than it saves.
+_POINTWISE = Window((1, 1), (1, 1), (0, 0))
+_LINEAR, _MIDDLE = 0x26, 128.0
+_ROWS_AT_ONCE = 320  # their results are still in the cache when they are scaled
 
 
 def suits(inputs: int, groups: int = 1) -> bool:
@@ -36,15 +42,20 @@ def _extents(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return widened(largest), negative > sign
 
 
-def _divided(rows: np.ndarray, steps: np.ndarray, dtype: np.dtype) -> np.ndarray:
+def _divided(rows: np.ndarray, steps: np.ndarray, dtype: np.dtype, plus: float = 0) -> np.ndarray:
     whole, factors = empty(rows.shape, dtype), (1 / steps)[:, None]
     layouts = map(Layout.of, (rows, factors, whole))
-    primitive("binary", MULTIPLY, *layouts)(src=rows, src1=factors, dst=whole)
+    then = (("eltwise", _LINEAR, 1.0, plus),) if plus else ()
+    primitive("binary", MULTIPLY, *layouts, then=then)(src=rows, src1=factors, dst=whole)
     return whole
 
 
+def _steps(rows: np.ndarray, largest: int) -> np.ndarray:
+    return np.maximum(_extents(rows)[0] / largest, _TINY)
+
+
 def _quantized(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    steps = np.maximum(_extents(rows)[0] / 127, _TINY)
+    steps = _steps(rows, 127 if has_vnni() else 63)
     return _divided(rows, steps, INT8), steps
 
 
@@ -58,19 +69,21 @@ def project(
     then: tuple[Any, ...],
 ) -> np.ndarray:
     """then(x @ w + b) + residual. Only a stack of matrices takes a factor for each row."""
-    (whole, steps), y = _quantized(x), empty((len(x), w.shape[1]), dtype)
-    operands = {"operand0": steps[None, :, None]}
-    after = [("binary", MULTIPLY, Layout.of(operands["operand0"]))]
-
-    def add(addend: np.ndarray) -> None:
-        operands[f"operand{len(after)}"] = addend
-        after.append(("binary", ADD, Layout.of(addend)))
-
-    if b is not None:
-        add(b[None, None])
-    after += then
-    if residual is not None:
-        add(residual[None])
+    y = empty((len(x), w.shape[1]), dtype)
+    if not has_vnni():
+        parts = -(-len(x) // _ROWS_AT_ONCE)
+        for start in range(0, len(x), size := -(-len(x) // parts)):
+            rows = slice(start, start + size)
+            added = None if residual is None else residual[rows]
+            _project_unsigned(x[rows], w, b, added, kept, y[rows], then)
+        return y
+    whole, steps = _quantized(x)
+    after, operands = _post_operations(
+        (MULTIPLY, steps[None, :, None]),
+        b is not None and (ADD, b[None, None]),
+        *then,
+        residual is not None and (ADD, residual[None]),
+    )
     layouts = Layout.of(whole[None]), Layout((1, *w.shape), None, INT8), None, Layout.of(y[None])
     product = primitive("matmul", *layouts, then=(("scales", "weights", 1 << 2), *after))
     if (layout := product.chosen("weights")) not in kept:
@@ -81,6 +94,45 @@ def project(
     return y
 
 
+def _post_operations(*steps: Any) -> tuple[tuple[Any, ...], dict[str, np.ndarray]]:
+    """With their operands by name. A step is (ADD or MULTIPLY, array), an "eltwise", or False."""
+    after, operands = [], {}
+    for index, step in enumerate(filter(None, steps)):
+        if step[0] == "eltwise":
+            after.append(step)
+        else:
+            after.append(("binary", step[0], Layout.of(step[1])))
+            operands[f"operand{index}"] = step[1]
+    return tuple(after), operands
+
+
+def _project_unsigned(
+    x: np.ndarray,
+    w: np.ndarray,
+    b: np.ndarray | None,
+    residual: np.ndarray | None,
+    kept: dict[Any, Any],
+    y: np.ndarray,
+    then: tuple[Any, ...],
+) -> None:
+    """As a pointwise convolution, since only that keeps its weights packed on AVX2."""
+    shapes = (1, len(w), len(x), 1), (1, w.shape[1], len(x), 1)
+    types, scaled = (UINT8, INT8, FLOAT32), (("scales", "weights", 1),)
+    product = _direct.forward(*shapes, _POINTWISE, True, types, scaled)
+    if (layout := product.chosen("weights")) not in kept:
+        columns, scales = _quantized(np.ascontiguousarray(w.T))
+        of_middle = columns.sum(1).astype(np.float32) * scales * -_MIDDLE
+        kept[layout] = arrange(columns[:, :, None, None], layout), scales, of_middle
+    (weights, scales, of_middle), steps = kept[layout], _steps(x, 127)
+    whole = _divided(x, steps, UINT8, _MIDDLE)
+    product(src=whole, weights=weights, weights_scale=scales, bias=of_middle, dst=y)
+    after, operands = _post_operations(
+        b is not None and (ADD, b[None]), *then, residual is not None and (ADD, residual)
+    )
+    layouts = map(Layout.of, (y, steps[:, None], y))
+    primitive("binary", MULTIPLY, *layouts, then=after)(src=y, src1=steps, dst=y, **operands)
+
+
 def convolve(
     x: np.ndarray,
     w: np.ndarray,
@@ -89,13 +141,15 @@ def convolve(
     residual: np.ndarray | None,
     relu: bool,
     kept: dict[Any, Any],
-) -> np.ndarray:
-    """An image with no negative number, as after a ReLU, gets all 255 steps."""
+) -> np.ndarray | None:
+    """An image with no negative number, as after a ReLU, gets all 255 steps. Others need VNNI."""
     y = empty_image((len(x), len(w), *window.output_size(x.shape)), x.dtype)
     rows, shapes = nhwc(x).reshape(len(x), 1, -1), (x[:1].shape, y[:1].shape)
     then = ("scales", "src", 0), ("scales", "weights", 1), *_direct.ending(y[:1], residual, relu)
     for index, row in enumerate(rows):
         largest, (is_signed,) = _extents(row)
+        if is_signed and not has_vnni():
+            return None
         dtype, step = INT8 if is_signed else UINT8, largest / (127 if is_signed else 255)
         forward = _direct.forward(*shapes, window, b is not None, (dtype, INT8, y.dtype), then)
         if (layout := forward.chosen("weights")) not in kept:

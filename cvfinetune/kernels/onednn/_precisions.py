@@ -7,7 +7,7 @@ import numpy as np
 from cvfinetune.kernels._precision import arithmetic
 from cvfinetune.kernels.onednn._library import BFLOAT16, FLOAT32, library
 
-_AVX512_BF16, _AVX512_VNNI = 0xE7, 0x67
+_AVX512_BF16, _AVX512_VNNI, _AVX2 = 0xE7, 0x67, 0x7
 
 
 @functools.cache
@@ -21,8 +21,19 @@ def has_bfloat16() -> bool:
 
 
 def has_int8() -> bool:
-    """Without VNNI, sums of products saturate at 16 bits, and gain little time."""
+    return _has(_AVX2)
+
+
+def has_vnni() -> bool:
+    """Without it, each pair of products of bytes is added in 16 bits, which can saturate."""
     return _has(_AVX512_VNNI)
+
+
+def rounding() -> str | None:
+    """The name of what is rounded, or None if all is float32."""
+    parts = ["int8" if has_vnni() else "int8 with 7-bit weights"] * in_int8()
+    parts += ["bf16 throughout"] * (narrow_type() == BFLOAT16)
+    return " and ".join(parts) or None
 
 
 def in_int8() -> bool:
