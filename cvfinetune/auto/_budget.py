@@ -13,6 +13,7 @@ import numpy as np
 
 from cvfinetune import kernels
 from cvfinetune._seeding import globals_restored
+from cvfinetune.auto._arithmetic import trains_in_bfloat16
 from cvfinetune.auto._collection import Collection
 from cvfinetune.auto._looks import reader
 from cvfinetune.auto._plan import Allowance, Ladder, Trial
@@ -40,7 +41,7 @@ def usual_allowance(n_photos: int, on_gpu: bool, precision: str) -> Allowance:
     if on_gpu:
         passes = _ON_A_GPU * max(n_photos, _SMALL_SET)
         return Allowance(passes, passes)
-    each = _IN_FLOAT32 if precision == "fp32" else _IN_BFLOAT16
+    each = _IN_BFLOAT16 if trains_in_bfloat16(precision) else _IN_FLOAT32
     return Allowance(each * max(n_photos, _SMALL_SET), _IF_FROZEN_DO * n_photos)
 
 

@@ -15,9 +15,10 @@ from cvfinetune._console import show
 from cvfinetune._ranks import launched_size, world
 from cvfinetune._seeding import globals_restored
 from cvfinetune._storage import RunFolder
+from cvfinetune.auto._arithmetic import gpu_precision
 from cvfinetune.auto._collection import Collection
 from cvfinetune.auto._extension import Extension
-from cvfinetune.auto._job import Job, gpu_precision
+from cvfinetune.auto._job import Job
 from cvfinetune.auto._record import find_start
 from cvfinetune.auto._results import remove_trial_weights
 from cvfinetune.errors import UserError

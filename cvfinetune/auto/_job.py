@@ -14,6 +14,7 @@ from cvfinetune._console import show
 from cvfinetune._seeding import Stream, seed_globals
 from cvfinetune._storage import Kind, RunFolder, write_text, write_yaml
 from cvfinetune._text import read_text
+from cvfinetune.auto._arithmetic import cpu_precision, gpu_precision
 from cvfinetune.auto._budget import Budget, usual_allowance
 from cvfinetune.auto._collection import Collection
 from cvfinetune.auto._folds import Folds
@@ -27,8 +28,8 @@ from cvfinetune.auto._shape import Shapes
 from cvfinetune.auto._words import duration
 from cvfinetune.data import find_value_range, point_out_blank
 from cvfinetune.features import Features, View, check_divisible, hold_out, usual_fraction
-from cvfinetune.finetuner import find_weights, gains_from_bfloat16, set_up, versions
-from cvfinetune.kernels import fixed_weights, gains_from_mixed
+from cvfinetune.finetuner import find_weights, set_up, versions
+from cvfinetune.kernels import fixed_weights
 from cvfinetune.models import Model, ModelFactory
 from cvfinetune.options import FitOptions, sides
 from cvfinetune.preprocessing import ValueRange
@@ -53,8 +54,7 @@ class Job:
         self._shapes = Shapes(self._model, photos.training_paths, square)
         self._fraction = asked.val_fraction or usual_fraction(len(photos.photos))
         if device.xp is np:
-            fastest = "bf16" if gains_from_bfloat16(self._model, np) else "fp32"
-            self.precision = _precision(asked, record, fastest, foreign="mixed")
+            self.precision = cpu_precision(asked, record, self._model, photos.training_paths)
         else:
             self.precision = gpu_precision(asked, record, device.device.id)
 
@@ -191,16 +191,6 @@ def _pass_seconds(features: Features, paths: list[Path]) -> tuple[float, int]:
         batch = functools.partial(features.compute, views[: features.batch_size])
         seconds = min(timeit.repeat(batch, number=1, repeat=2)) / features.batch_size
     return seconds, len(features.missing(views))
-
-
-def gpu_precision(asked: FitOptions, record: Record | None, gpu: int) -> str:
-    return _precision(asked, record, "mixed" if gains_from_mixed(gpu) else "fp32", foreign="bf16")
-
-
-def _precision(asked: FitOptions, record: Record | None, fastest: str, foreign: str) -> str:
-    """A run may have begun on the other kind of device, in a precision that is `foreign` here."""
-    planned = record.plan["precision"] if record else fastest
-    return asked.precision or ("fp32" if planned == foreign else planned)
 
 
 def _backbone(asked: FitOptions, photos: Collection, value_range: ValueRange | None) -> Model:

@@ -8,6 +8,7 @@ from cvfinetune.cli._shared import Parser, load, show
 def main(argv: list[str]) -> None:
     parser = Parser("evaluate", __doc__)
     parser.add_model()
+    parser.add_precision()
     parser.add_argument(
         "photos",
         nargs="?",

@@ -23,6 +23,7 @@ class _Usual(int):
 def main(argv: list[str]) -> None:
     parser = Parser("predict", __doc__)
     parser.add_model()
+    parser.add_precision()
     parser.add_argument("photos", nargs="+", help="files, and folders to search at any depth")
     parser.add_argument(
         "--top",

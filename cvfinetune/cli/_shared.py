@@ -24,9 +24,13 @@ class Parser(argparse.ArgumentParser):
     def add_model(self, gpu: bool = True) -> None:
         self.add_argument("model", help="a run folder, a weights file or a hub id")
         self.add_argument("--model_type", "-mt", help="for a file that does not name its model")
-        self.set_defaults(gpu=-1)
+        self.set_defaults(gpu=-1, precision=None)
         if gpu:
             self.add_argument("--gpu", "-g", type=int, metavar="ID", help="default: the CPU")
+
+    def add_precision(self) -> None:
+        help = "bf16 and int8 are faster on a CPU, and round more (default: fp32)"
+        self.add_argument("--precision", choices=("fp32", "bf16", "int8"), help=help)
 
     def add_flags(self, flags: Mapping[str, Flag]) -> None:
         titles = dict.fromkeys(flag.group for flag in flags.values())
@@ -57,7 +61,9 @@ class Parser(argparse.ArgumentParser):
 def load(args: argparse.Namespace) -> "Predictor":
     from cvfinetune import inference
 
-    return inference.load(args.model, model_type=args.model_type, gpu=args.gpu)
+    return inference.load(
+        args.model, model_type=args.model_type, gpu=args.gpu, precision=args.precision
+    )
 
 
 def show(text: str) -> None:

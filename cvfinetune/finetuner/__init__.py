@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from cvfinetune.finetuner._effects import gains_from_bfloat16
 from cvfinetune.finetuner._factory import FinetunerFactory, old_finetuner
 from cvfinetune.finetuner._finetuner import Finetuner
 from cvfinetune.finetuner._machine import computing, select_device, versions

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from cvfinetune.errors import UserError
-from cvfinetune.kernels import gains_from_mixed, has_bfloat16
+from cvfinetune.kernels import gains_from_mixed
 from cvfinetune.options import JITTERS, Options
 
 _logger = logging.getLogger(__name__)
@@ -21,15 +21,6 @@ def check_loss_options(options: Options, clf: Any, loss: Any) -> None:
             f"--mixup and --cutmix make labels into rows of probabilities, which "
             f"{type(clf).__name__} may not take. If it can, set takes_mixed_labels."
         )
-
-
-def gains_from_bfloat16(model: Any, xp: Any) -> bool:
-    return any(stage.output == "tokens" for stage in model.stages()) and has_bfloat16(xp)
-
-
-def check_precision(options: Options, model: Any, xp: Any) -> None:
-    if options.precision == "bf16" and not gains_from_bfloat16(model, xp):
-        _logger.warning("--precision bf16 has no effect: it needs a transformer, and AVX-512 BF16.")
 
 
 def suggest_precision(options: Options, device: Any) -> None:

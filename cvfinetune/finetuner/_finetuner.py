@@ -478,7 +478,7 @@ class Finetuner:
         if self.options.drop_path:
             self.model.set_drop_path(self.options.drop_path)
         _effects.check_loss_options(self.options, self.clf, self._loss)
-        _effects.check_precision(self.options, self.model, self.device.xp)
+        kernels.warn_of_idle_precision(self.options.precision, self.device.xp)
         _optimizer.adapt(self.clf, self.options)
         self.clf.to_device(self.device)
 

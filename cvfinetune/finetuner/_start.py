@@ -65,7 +65,13 @@ def _reconcile(options: Options, checkpoint: Archive, source: Path) -> dict[str,
             "cvfinetune.training.resume, or start from its weights with --load."
         )
     saved = without_own(checkpoint.meta["run"]["options"])
-    taken, differing, lines = compare(options, saved)
+    # A run keeps its arithmetic. Release 1.0 noted none, and its bf16 rounded less.
+    if saved.get("precision") == "bf16" and "precision" not in checkpoint.meta:
+        saved = saved | {"precision": "bf16_linear"}
+    is_released = (options.precision, saved.get("precision")) == ("bf16", "bf16_linear")
+    kept: dict[str, Any] = {"precision": "bf16_linear"} if is_released else {}
+    taken, differing, lines = compare(replace(options, **kept), saved)
+    taken |= kept
     if differing:
         if options.resume_options is None:
             raise UserError(

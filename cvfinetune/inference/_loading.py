@@ -6,12 +6,18 @@ from collections.abc import Callable
 from pathlib import Path
 
 import chainer
+import numpy as np
 
 from cvfinetune._storage import RunFolder
 from cvfinetune.errors import UserError
 from cvfinetune.features import Known
 from cvfinetune.inference._predictor import Predictor
-from cvfinetune.kernels import arithmetic, open_gpu
+from cvfinetune.kernels import (
+    arithmetic,
+    open_gpu,
+    refuse_missing_precision,
+    warn_of_idle_precision,
+)
 from cvfinetune.models import Model, Weights, described_model, fetch_weights, is_hub_id
 from cvfinetune.options import advises_keywords
 from cvfinetune.runs import Run
@@ -25,6 +31,7 @@ def load(
     *,
     model_type: str | None = None,
     gpu: int = -1,
+    precision: str | None = None,
     classifier_cls: Callable[[Model], chainer.Link] | None = None,
 ) -> Predictor:
     """Open a trained model, to predict, embed, evaluate or export with it.
@@ -33,6 +40,7 @@ def load(
         source: A run folder, a weights file, a checkpoint, a hub id or a hub model's folder.
         model_type: The model, for a file that does not name its own.
         gpu: The GPU's id, or -1 for the CPU.
+        precision: "bf16" or "int8" make it predict faster on a CPU, and round more.
         classifier_cls: A classifier of your own that the run trained. It is built around the
             model, gets its further layers from the file, and is the result's `classifier`.
 
@@ -42,7 +50,10 @@ def load(
         >>> sorted(prediction.labels)
         ['blue', 'green', 'red']
     """
-    device = open_gpu(gpu, arithmetic().precision) if gpu >= 0 else None
+    if precision:
+        refuse_missing_precision(precision, gpu)
+        warn_of_idle_precision(precision, np)
+    device = open_gpu(gpu, precision or arithmetic().precision) if gpu >= 0 else None
     path, folder = Path(source).expanduser(), RunFolder.around(os.fspath(source))
     run: Run | None = None
     if path.exists():
@@ -62,6 +73,7 @@ def load(
         raise UserError(f"{path} does not exist. Give a run folder or a weights file.")
 
     predictor = Predictor(model := described_model(weights, model_type))
+    predictor.precision = precision
     if classifier_cls:
         weights.configure(
             model, keep_head=weights.has_head

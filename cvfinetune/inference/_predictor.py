@@ -52,6 +52,7 @@ class Predictor:
         model: The Chainer model.
         classifier: The classifier around it, if `load` was given a `classifier_cls`.
         known: What `fit` stored of its photos, by which unknown ones are told. Otherwise None.
+        precision: That of its predictions. None leaves it to `kernels.using_precision`.
 
     Examples:
         >>> from cvfinetune.models import ModelFactory
@@ -66,6 +67,7 @@ class Predictor:
         self.model = model
         self.classifier: Any = None
         self.known: Known | None = None
+        self.precision: str | None = None
         self._source = model.model_type
         self._run: Run | None = None
         self._has_head = True
@@ -160,6 +162,8 @@ class Predictor:
         paths = [str(photo.path) for photo in known]
         advice = " Replace it, or pass --skip_bad_images."
         stored = out_of_fold(self._run, self.model, photos)
+        if stored and self.precision not in (None, "fp32"):
+            _logger.warning("--precision has no effect on stored scores. Name other photos.")
         fresh = [path for path in paths if path not in stored]
         computed = self._outputs(fresh, skip_bad=skip_bad, advice=advice)
         outputs = itertools.chain(((p, stored[p]) for p in paths if p in stored), computed)
@@ -242,6 +246,10 @@ class Predictor:
         # In a context of its own, the promise does not reach the code that runs between yields.
         context, promise = contextvars.copy_context(), contextlib.ExitStack()
         context.run(promise.enter_context, kernels.fixed_weights())
+        if self.precision:
+            context.run(
+                promise.enter_context, kernels.using_precision(self.precision, self.model.xp)
+            )
         with decoding_threads() as threads:
             try:
                 while batch := list(itertools.islice(images, size)):

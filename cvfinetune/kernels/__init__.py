@@ -28,7 +28,13 @@ from cvfinetune.kernels._fixed_weights import fixed_weights, kept_for
 from cvfinetune.kernels._low_rank import AdaptedLinear, is_adapter
 from cvfinetune.kernels._nodes import needs_gradient
 from cvfinetune.kernels._pooled import pooled_conv_unit
-from cvfinetune.kernels._precision import CPU_PRECISIONS, AtomicSums, arithmetic, refuse_missing_precision, using_precision
+from cvfinetune.kernels._precision import (
+    CPU_PRECISIONS,
+    AtomicSums,
+    arithmetic,
+    refuse_missing_precision,
+    using_precision,
+)
 from cvfinetune.kernels._statistics import freeze_statistics, statistics_frozen, thawed_class
 from cvfinetune.kernels._threads import available_cores, available_threads, set_threads
 from cvfinetune.kernels._transformer import attention_unit, layer_norm, mlp_unit, resample_grid

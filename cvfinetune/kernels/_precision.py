@@ -42,8 +42,6 @@ def using_precision(
     With `deterministic`, cuDNN's algorithms are chosen without timing, among those that repeat to
     the bit.
     """
-    if precision not in _PRECISIONS:
-        raise UserError(f"There is no precision {precision!r}. {nearest(precision, _PRECISIONS)}")
     refuse_missing_precision(precision, -1 if xp is np else xp.cuda.get_device_id())
     with contextlib.ExitStack() as stack:
         stack.callback(_selected.reset, _selected.set(Arithmetic(precision, deterministic)))
@@ -58,6 +56,8 @@ def using_precision(
 
 def refuse_missing_precision(precision: str, gpu: int) -> None:
     """For the GPU of this id, or with -1 the CPU."""
+    if precision not in _PRECISIONS:
+        raise UserError(f"There is no precision {precision!r}. {nearest(precision, _PRECISIONS)}")
     if precision == "tf32" and (gpu < 0 or Card.numbered(gpu).capability < 80):
         raise UserError(
             "--precision tf32 needs a GPU (-g) of compute capability 8.0 or later. "

@@ -60,13 +60,16 @@ def replayed(unit: Callable[_P, chainer.Variable]) -> Callable[_P, chainer.Varia
 
     @functools.wraps(unit)
     def run(*args: _P.args, **options: _P.kwargs) -> chainer.Variable:
-        inputs = [*args[:1], *(options[k] for k in _FLOWING if options.get(k) is not None)]
+        inputs: list[Any] = [
+            *args[:1],
+            *(options[k] for k in _FLOWING if options.get(k) is not None),
+        ]
         others = [*args[1:], *(v for k, v in options.items() if k not in _FLOWING)]
         if not _may_replay(inputs, others):
             return unit(*args, **options)
         shapes = [(x.shape, x.dtype, x is inputs[0]) for x in inputs]
         named = (id(v) if isinstance(v, chainer.Variable | np.ndarray) else v for v in others)
-        kept = kept_for(unit, selected_backend(), arithmetic(), *options, *shapes, *named)
+        kept = kept_for(unit, selected_backend(), arithmetic(), tuple(options), *shapes, *named)
         if kept:
             return _replay(inputs, *kept["replay"]) if kept["replay"][0] else unit(*args, **options)
         token = notes.set(noted := Notes(inputs))

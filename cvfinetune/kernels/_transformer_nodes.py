@@ -77,10 +77,10 @@ class _TokenNode(_Node):
 class LayerNorm(_TokenNode):
     def __init__(self, backend: Any, eps: float, narrow: bool) -> None:
         super().__init__(backend)
-        self.eps, self.narrow = float(eps), narrow
+        self.eps, self.is_narrow = float(eps), narrow
 
     def compute(self, x: Array, gamma: Array, beta: Array) -> Array:
-        y, self.saved = self.kernels.layer_norm(x, gamma, beta, self.eps, self.narrow)
+        y, self.saved = self.kernels.layer_norm(x, gamma, beta, self.eps, self.is_narrow)
         return y
 
     def gradients(self, gy: Array, earlier: Arrays) -> Arrays:
@@ -95,16 +95,16 @@ class Projection(_TokenNode):
         self, backend: Any, kept: dict[Any, Any] | None, narrow: bool, activation: str | None = None
     ) -> None:
         super().__init__(backend)
-        self.kept, self.narrow, self.activation = kept, narrow, activation
+        self.kept, self.is_narrow, self.activation = kept, narrow, activation
 
     def compute(self, x: Array, w: Array, b: Array = None, residual: Array = None) -> Array:
         if not self.wanted and hasattr(self.kernels, "project_frozen"):
-            how = self.kept, self.narrow, self.activation
+            how = self.kept, self.is_narrow, self.activation
             return self.kernels.project_frozen(x, w.T, b, residual, *how)
         self.x_is_narrow = x.itemsize == 2
         x, w = self.kernels.factor(x), self.kernels.factor(w, self.kept)
         self.x, self.w = x if "w" in self.wanted else None, w
-        return self.kernels.project(x, w.T, b, residual, self.kept, self.narrow)
+        return self.kernels.project(x, w.T, b, residual, self.kept, self.is_narrow)
 
     def gradients(self, gy: Array, earlier: Arrays) -> Arrays:
         found = {"residual": gy}

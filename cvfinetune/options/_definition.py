@@ -109,7 +109,8 @@ class Options(Checked):
     backend: str = _machine(
         "auto", v.OneOf(("auto", "chainer", "onednn", "cudnn")), "what computes the layers")
     precision: str = _machine(
-        "fp32", v.OneOf(("fp32", "tf32", "mixed", "bf16")), "arithmetic", effect=Effect.RESULT)
+        "fp32", v.OneOf(("fp32", "tf32", "mixed", "bf16", "int8", "bf16_linear")),
+        "arithmetic; int8 is for a CPU's frozen layers", effect=Effect.RESULT)
     deterministic: bool = _machine.switch("only GPU algorithms that repeat to the bit")
     no_graph: bool = _machine.switch("launch each GPU step anew, and replay no CUDA graph")
     mpi: bool = _machine.switch("use MPI even if no launcher is seen", effect=Effect.INVOCATION)

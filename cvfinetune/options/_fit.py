@@ -58,7 +58,7 @@ class FitOptions(Checked):
     gpu: int = _machine(-1, v.Number(int, -1), "-1 is the CPU", short="-g", metavar="ID")
     precision: str | None = _machine.like(
         FLAGS["precision"], default=None, effect=Effect.START,
-        help="default: mixed on a GPU and bf16 on a CPU, where they are faster")
+        help="default: mixed on a GPU, and int8 or bf16 on a CPU, where they are faster")
     deterministic: bool = _machine.like(FLAGS["deterministic"])
     no_graph: bool = _machine.like(FLAGS["no_graph"])
     output: str = _machine.like(FLAGS["output"])

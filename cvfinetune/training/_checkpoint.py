@@ -34,6 +34,7 @@ def capture(trainer: chainer.training.Trainer) -> Archive:
             *(f"hooks/{name}/{key}/averages/" for key in averages[:1]),
         ],
         "machine": _machine(optimizer),
+        "precision": kernels.arithmetic().precision,
         "run": getattr(trainer, "run_record", None),
     }
     return Archive(state_of(_State(trainer)), meta)

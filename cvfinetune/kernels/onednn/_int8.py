@@ -15,7 +15,15 @@ from cvfinetune.kernels._rounded import widened
 from cvfinetune.kernels.onednn import _direct
 from cvfinetune.kernels.onednn._arrays import arrange, empty_image, nhwc
 from cvfinetune.kernels.onednn._buffers import empty
-from cvfinetune.kernels.onednn._library import ADD, FLOAT32, INT8, MULTIPLY, UINT8, Layout, primitive
+from cvfinetune.kernels.onednn._library import (
+    ADD,
+    FLOAT32,
+    INT8,
+    MULTIPLY,
+    UINT8,
+    Layout,
+    primitive,
+)
 from cvfinetune.kernels.onednn._precisions import has_vnni
 
 _TINY = np.float32(1e-30)  # in place of a step of zero
