@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import chainer
+import numpy as np
 
 from cvfinetune import kernels
 from cvfinetune._checks import _step, _units
@@ -52,6 +53,7 @@ def _cases(path: str, device: Any, precision: str, large: bool) -> dict[str, Cal
     if path in _step.CHECKS:
         return {path: functools.partial(_step.CHECKS[path], device, precision, large)}
     cases = _units.CASES | (_units.LARGE_CASES if large else {})
+    cases |= _units.FROZEN_CASES if device.xp is np else {}
     return {
         name: functools.partial(_units.error_of, case, device, precision)
         for name, case in cases.items()

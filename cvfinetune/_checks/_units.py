@@ -12,7 +12,7 @@ from cvfinetune import kernels
 from cvfinetune.kernels import _half, _nodes
 
 # The largest error of any output, gradient or statistic, over that array's largest value.
-TOLERANCES = {"fp32": 1e-4, "tf32": 1e-2, "mixed": 1e-2}
+TOLERANCES = {"fp32": 1e-4, "tf32": 1e-2, "mixed": 1e-2, "bf16": 5e-2, "int8": 5e-2}
 _FIRST_VARIANCE = 0.75  # of a large case
 
 
@@ -25,6 +25,7 @@ class Case(NamedTuple):
     run: Callable[..., chainer.Variable]
     train: bool = True
     copies: int = 1
+    frozen: bool = False  # then there are no gradients
 
 
 def _unit(shape: tuple[int, ...], *geometry: int, norm: bool = True, **more: int) -> Case:
@@ -100,6 +101,15 @@ CASES = {
     "attention of odd widths": _block((3, 9, 10), 15, heads=3),
     "MLP": _block(_TOKENS, 16),
 }
+# The CPU has other kernels for these, and in int8 only these multiply integers.
+FROZEN_CASES = {
+    f"frozen {name}": case._replace(train=False, frozen=True)
+    for name, case in {
+        "residual unit": CASES["residual unit"],
+        "attention": _block((2, 5, 32), 32, heads=2),
+        "MLP": _block((2, 5, 32), 48),
+    }.items()
+}
 # Layers of ResNet-50 and ViT-S at 224 px and a batch of 32: libraries pick kernels by the size.
 LARGE_CASES = {
     name: case._replace(copies=16)
@@ -135,6 +145,9 @@ def compare(case: Case, device: chainer.backend.Device, precision: str) -> tuple
     with chainer.using_config("train", case.train):
         with kernels.using_backend("chainer"), kernels.using_precision("fp32", np):
             exact = case.run(exact_x, *exact_links)
+        if case.frozen:
+            with kernels.using_precision(precision, device.xp), chainer.no_backprop_mode():
+                return _error(host.send(case.run(x, *links).array), exact.array, order), True
         with kernels.using_precision(precision, device.xp), _Watch() as watch:
             y = case.run(x, *links)
             outputs = host.send(y.array)

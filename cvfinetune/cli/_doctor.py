@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from cvfinetune.kernels import Finding
 
 _PACKAGES = (
-    *("numpy", "pillow", "onednn-cpu-gomp", "cupy-cuda12x", "cupy-cuda13x", "nvidia-cudnn-cu12"),
+    *("numpy", "pillow", "onednn-cpu-gomp", "onednn-cpu-vcomp"),
+    *("cupy-cuda12x", "cupy-cuda13x", "nvidia-cudnn-cu12"),
     *("nvidia-cudnn-cu13", "nvidia-nccl-cu12", "nvidia-nccl-cu13", "mpi4py", "onnx", "onnxruntime"),
 )
 _EXTRAS = {"mpi4py": ("Several processes", "mpi"), "onnx": ("Export", "onnx")}
@@ -39,10 +40,10 @@ def main(argv: list[str]) -> None:
                 show(f'{name} is missing. {purpose}: pip install ".[{extra}]" in the checkout.')
 
     faults = []
-    if "libgomp" in kernels.describe_backend(np):
-        faults.append(kernels.WITHOUT_GOMP)
     if _has_fault(_check_cpu()):
         faults.append("A kernel of the CPU failed. Avoid it with --backend chainer.")
+    if "libgomp" in kernels.describe_backend(np):
+        faults.append(kernels.WITHOUT_GOMP)
     if args.gpu != -1 and _has_fault(_check_gpu(args.gpu)):
         faults.append("A fast path of the GPU failed. Runs leave it out by themselves.")
     show("\n" + ("\n".join(faults) or "No kernel failed."))
@@ -54,14 +55,20 @@ def _check_cpu() -> "list[Finding]":
     import numpy as np
 
     from cvfinetune import kernels
-    from cvfinetune.kernels import UNIT_PATHS, examine
+    from cvfinetune.kernels import CHECKED_ON_CPU, UNIT_PATHS, examine, findings
 
-    show(f"\nCPU\n  {(described := kernels.describe_backend(np))}")
-    if "libgomp" in described:
-        return []  # there are no kernels to check
-    if described.startswith("Chainer"):
-        show("  On x86-64 Linux, pip install onednn-cpu-gomp==2023.2.0. It also needs libgomp.")
-    return _shown("fp32", examine(-1, "auto", "fp32", UNIT_PATHS))
+    show("\nCPU")
+    found = []
+    if kernels.onednn_is_untested():
+        show("  oneDNN for Windows, which is used only if all of these agree")
+        for precision in CHECKED_ON_CPU:
+            found += _shown(precision, findings(-1, precision, renew=True))
+    show(f"  {(described := kernels.describe_backend(np))}")
+    if described.startswith("oneDNN"):
+        return found or _shown("fp32", examine(-1, "onednn", "fp32", UNIT_PATHS))
+    if not found and "libgomp" not in described:
+        show("  On x86-64, oneDNN is faster: docs/install.md says what it needs.")
+    return found + _shown("fp32", examine(-1, "numpy", "fp32", UNIT_PATHS))
 
 
 def _check_gpu(gpu: int) -> "list[Finding]":

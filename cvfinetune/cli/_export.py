@@ -8,8 +8,20 @@ def main(argv: list[str]) -> None:
     parser.add_model(gpu=False)
     parser.add_argument("file", help="such as model.onnx; for --format hub, a folder")
     parser.add_argument("--format", choices=("onnx", "hub"), default="onnx", help="default: onnx")
+    parser.add_argument(
+        "--with_preprocessing",
+        action="store_true",
+        help="take an image of any size, and give probabilities or values",
+    )
+    parser.add_argument("--int8", action="store_true", help="a quarter of the size")
+    parser.add_argument(
+        "--photos",
+        nargs="+",
+        metavar="PATH",
+        help="files, folders or a CSV to calibrate and check it on (default for --int8: the run's)",
+    )
     parser.add_overwrite()
     args = parser.read(argv)
-    deviation = load(args).export(args.file, format=args.format, overwrite=args.overwrite)
-    agreement = f" onnxruntime agrees to {deviation:.1e} of the largest logit."
-    show(f"Wrote {args.file}.{agreement * (args.format == 'onnx')}")
+    names = "format", "overwrite", "with_preprocessing", "int8", "photos"
+    agreement = load(args).export(args.file, **{name: vars(args)[name] for name in names})
+    show(f"Wrote {args.file}. {agreement.summary}".strip())

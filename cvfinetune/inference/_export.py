@@ -9,6 +9,7 @@ import numpy as np
 
 from cvfinetune._storage import Outputs, marked, remember, replacing, unedited
 from cvfinetune.errors import UserError, nearest
+from cvfinetune.inference._export_request import Agreement, Request
 from cvfinetune.models import Model, hub_files
 from cvfinetune.tasks import Head
 
@@ -21,12 +22,17 @@ _OTHER_FORMATS = {
 }
 
 
-def export(model: Model, path: Path, format: str, overwrite: bool, inputs: Iterable[Path]) -> float:
+def export(
+    model: Model, path: Path, format: str, overwrite: bool, inputs: Iterable[Path], asked: Request
+) -> Agreement:
     if format not in _FORMATS:
         raise UserError(f"There is no format {format!r}. {nearest(format, _FORMATS)}")
     if model.xp is not np:
         raise UserError("Export runs on the CPU. Load the model without a GPU.")
-    deviation = 0.0
+    agreement = Agreement()
+    if format == "hub" and (asked.with_preprocessing or asked.int8 or asked.is_checked):
+        raise UserError("--with_preprocessing, --int8 and --photos are for ONNX, not --format hub.")
+    inputs = [*inputs, *map(Path, asked.photos)]
     if format == "hub":
         files = {path / name: content for name, content in hub_files(_folded(model)).items()}
         Outputs(dict.fromkeys(files, unedited("")), overwrite).check(inputs)
@@ -37,17 +43,17 @@ def export(model: Model, path: Path, format: str, overwrite: bool, inputs: Itera
                 f"export writes ONNX, and no {suffix} file. Name it {path.stem}.onnx, and convert "
                 "that with the other format's own tools."
             )
-        content, deviation = _as_onnx(_folded(model))
+        content, agreement = _as_onnx(_folded(model), asked)
         files = {path: content}
     for target, content in files.items():
         with replacing(target) as file:
             file.write(content)
         if format == "hub":
             remember(target)
-    return deviation
+    return agreement
 
 
-def _as_onnx(model: Model) -> tuple[bytes, float]:
+def _as_onnx(model: Model, asked: Request) -> tuple[bytes, Agreement]:
     try:
         from cvfinetune.inference._onnx import checked_onnx
     except ModuleNotFoundError as error:
@@ -55,7 +61,7 @@ def _as_onnx(model: Model) -> tuple[bytes, float]:
             f'Export needs {error.name}. Install the extra: pip install ".[onnx]" in '
             "cvfinetune's checkout."
         ) from error
-    return checked_onnx(model)
+    return checked_onnx(model, asked)
 
 
 def _folded(model: Model) -> Model:

@@ -1,156 +1,195 @@
-"""ONNX from a trace of the model's own forward pass."""
+"""An ONNX file, put together from its parts and checked in onnxruntime."""
 
 import dataclasses
+import functools
 import json
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import chainer
 import numpy as np
-import onnx
 import onnxruntime
-from onnx import helper
+from onnx import TensorProto, ValueInfoProto, helper
 
 import cvfinetune
 from cvfinetune import kernels
+from cvfinetune._console import progress
+from cvfinetune.data import read_image
 from cvfinetune.errors import UserError, first_few
-from cvfinetune.inference._onnx_functions import CONVERTERS, convert
-from cvfinetune.inference._onnx_graph import INPUT, OUTPUT, TRACED_BATCHES, Call, Graph, Tensor
-from cvfinetune.models import Model
+from cvfinetune.inference import _onnx_image
+from cvfinetune.inference._export_request import Agreement, Request, spread
+from cvfinetune.inference._onnx_answers import add_answers, add_likeness
+from cvfinetune.inference._onnx_graph import INPUT, OUTPUT, Graph
+from cvfinetune.inference._onnx_image import IMAGE, add_preprocessing
+from cvfinetune.inference._onnx_int8 import quantize
+from cvfinetune.inference._onnx_trace import add_trace, blobs, not_traceable
+from cvfinetune.models import Model, infer
 
-_OPSET, _IR_VERSION = 17, 8  # the first with LayerNormalization
+_logger = logging.getLogger(__name__)
+_IR_VERSION = 8
 _CHECKED_BATCHES = (1, 4)  # not those that are traced
 _TOLERANCE = 1e-4
 _MOST_BYTES = 2_000_000_000  # protobuf's limit
+_CALIBRATION_PHOTOS = 32
 
 
-def checked_onnx(model: Model) -> tuple[bytes, float]:
-    """The file's content, and onnxruntime's largest deviation over the largest output."""
+def checked_onnx(model: Model, asked: Request) -> tuple[bytes, Agreement]:
+    """The file's content, and how well it agrees with the model."""
     if (size := sum(p.array.nbytes for p in model.params() if p.is_initialized)) > _MOST_BYTES:
         raise UserError(f"The weights have {size:,} bytes, and ONNX's limit is {_MOST_BYTES:,}.")
-    with chainer.using_config("train", False):
-        content = _as_onnx(model).SerializeToString()
-        return content, _check(model, content)
+    with chainer.using_config("train", False), kernels.using_precision("fp32", np):
+        file = _File(model, asked)
+        agreement = Agreement.of(file.deviation)
+        if asked.int8:
+            quantize(file.graph, file.observed)
+        content = file.content()
+        if asked.is_checked:
+            agreement.add_answers(model.task, *file.answers(content))
+        return content, agreement
 
 
-def _images(model: Model, n: int) -> np.ndarray:
-    """Smooth blobs of colour, which are nearer to photos than noise is."""
-    return np.stack(
-        [*map(model.prepare, np.random.default_rng(n).integers(256, size=(n, 9, 9, 3)))]
-    )
+class _File:
+    def __init__(self, model: Model, asked: Request) -> None:
+        self._model, self._asked = model, asked
+        names = model.class_names or [str(row) for row in range(model.n_classes)]
+        self._names, self._rows = names, [n for n, name in enumerate(names) if name is not None]
+        self._plain_input = _batch_of(INPUT, 3, *model.preprocessing.shape)
+        self._input, self._outputs = self._plain_input, [_batch_of(OUTPUT, len(names))]
+        self.graph = Graph(_onnx_image.OPSET) if asked.with_preprocessing else Graph()
+        self._first_nodes: list[Any] = []
+        if asked.with_preprocessing:
+            self._input = add_preprocessing(self.graph, model.preprocessing, asked.are_jpegs)
+            self._check_preprocessing()
+            self._first_nodes, self.graph.nodes = self.graph.nodes, []
+        known = asked.known if asked.with_preprocessing else None
+        features = add_trace(self.graph, model, by_features=known is not None)
+        self.deviation = self._deviation()
+        if asked.with_preprocessing:
+            self._names = [names[row] for row in self._rows]
+            self._outputs = [add_answers(self.graph, model.task, self._rows)]
+            self._outputs += [add_likeness(self.graph, features, known)] if known else []
 
+    def content(self) -> bytes:
+        whole = self.graph.copy()
+        whole.nodes[:0] = self._first_nodes
+        return self._serialized(whole, self._input, self._outputs)
 
-class _Trace(chainer.FunctionHook):
-    """The functions of one forward pass, in their order."""
-
-    def __init__(self, model: Model, batch: int) -> None:
-        self.calls: list[tuple[chainer.FunctionNode, Sequence[np.ndarray]]] = []
-        x = chainer.Variable(_images(model, batch))
-        with self, kernels.using_backend("chainer"), chainer.force_backprop_mode():
-            y = chainer.as_variable(model(x))
-        self.x, self.y = x.node, y.node
-
-    def forward_preprocess(self, function: Any, in_data: Sequence[np.ndarray]) -> None:
-        self.calls.append((getattr(function, "node", function), in_data))
-
-    def steps(self) -> list[tuple[chainer.FunctionNode, Sequence[np.ndarray]]]:
-        """The calls that the output depends on."""
-        needed, steps = {self.y.creator_node}, []
-        for function, arrays in reversed(self.calls):
-            if function in needed:
-                needed.update(node.creator_node for node in function.inputs)
-                steps.append((function, arrays))
-        return steps[::-1]
-
-
-def _as_onnx(model: Model) -> onnx.ModelProto:
-    """Two traces with different batches tell which sizes follow the batch."""
-    first, second = (_Trace(model, batch) for batch in TRACED_BATCHES)
-    steps, twins = first.steps(), [function for function, _ in second.steps()]
-    if [type(function) for function, _ in steps] != list(map(type, twins)):
-        raise _not_traceable(model, "runs other functions for another batch size")
-    graph = Graph()
-    tensors = {first.x: Tensor(INPUT, first.x.shape, second.x.shape)}
-    missing: dict[str, None] = {}
-    for (function, arrays), twin in zip(steps, twins, strict=True):
-        outputs = {
-            index: (node, Tensor("", node.shape, twin.outputs[index]().shape))
-            for index, reference in enumerate(function.outputs)
-            if (node := reference()) is not None
-        }
-        is_constant = not any(node in tensors for node in function.inputs)
-        if is_constant and all(tensor.is_fixed for _, tensor in outputs.values()):
-            continue  # whoever uses its result stores that
-        inputs = [
-            tensors.get(node) or Tensor(graph.constant(array), array.shape, array.shape)
-            for node, array in zip(function.inputs, arrays, strict=True)
-        ]
-        tensors.update(outputs.values())
-        name = type(getattr(function, "function", function)).__name__
-        call = Call(graph, function, inputs, {index: pair[1] for index, pair in outputs.items()})
+    def _deviation(self) -> float:
+        """onnxruntime's largest, over the largest logit."""
+        model, batches = self._model, [blobs(self._model, n) for n in _CHECKED_BATCHES]
         try:
-            if name not in CONVERTERS or not type(function).__module__.startswith("chainer."):
-                raise NotImplementedError
-            convert(name, call)
-        except NotImplementedError as error:
-            missing[f"{name} {error}".strip()] = None
-    if missing:
-        raise UserError(
-            f"{model.model_type} uses functions that cannot be exported: {first_few(missing, 10)}."
+            session = self._session_for(self.graph, self._plain_input, [OUTPUT])
+            theirs = np.concatenate([session.run(None, {INPUT: x})[0] for x in batches])
+        except Exception as error:  # onnxruntime's errors share no other base
+            raise not_traceable(model, f"fails in onnxruntime ({error})") from error
+        with chainer.no_backprop_mode():
+            ours = np.concatenate([model(x).array for x in batches])
+        deviation = np.inf
+        if theirs.shape == ours.shape:
+            deviation = np.abs(theirs - ours).max() / (np.abs(ours).max() or 1)
+        if not deviation <= _TOLERANCE:
+            problem = f"is off in onnxruntime by {deviation:.1e} of its largest logit"
+            raise not_traceable(model, problem)
+        return float(deviation)
+
+    def observed(self, graph: Graph, names: list[str]) -> Iterator[list[np.ndarray]]:
+        session = self._session_for(graph, self._plain_input, names)
+        for _, x in self._prepared(spread(self._asked.photos, _CALIBRATION_PHOTOS), quietly=True):
+            yield session.run(None, {INPUT: x})
+
+    def answers(self, content: bytes) -> tuple[np.ndarray, np.ndarray]:
+        """For each photo, the outputs of the file as an app would feed it, and `predict`'s."""
+        model, session, theirs, ours = self._model, _session(content), [], []
+        photos = self._asked.photos
+        with kernels.fixed_weights():
+            for path, x in progress(self._prepared(photos), "checking", len(photos)):
+                ours.append(model.task.outputs(infer(model, x)[0, self._rows]))
+                if self._asked.with_preprocessing:
+                    pixels = np.asarray(read_image(path, None, model.preprocessing.value_range))
+                    theirs.append(session.run(None, {IMAGE: self._as_input(pixels)})[0])
+                else:
+                    logits = session.run(None, {INPUT: x})[0]
+                    theirs.append(model.task.outputs(logits[0, self._rows]))
+        if not np.isfinite(theirs).all():
+            raise UserError(
+                "Nothing was written: the file's outputs for the photos are not finite."
+            )
+        return np.array(theirs), np.array(ours)
+
+    def _prepared(
+        self, paths: Sequence[str], quietly: bool = False
+    ) -> Iterator[tuple[str, np.ndarray]]:
+        how, unreadable = self._model.preprocessing, 0
+        for path in paths:
+            try:
+                image = read_image(path, how.min_side, how.value_range)
+            except UserError as error:
+                unreadable += 1
+                _logger.log(logging.DEBUG if quietly else logging.WARNING, "%s", error)
+            else:
+                yield path, self._model.prepare(image)[None]
+        if unreadable == len(paths):
+            raise UserError(f"Cannot read {first_few(paths, 3)}. Name others with --photos.")
+
+    def _as_input(self, pixels: np.ndarray) -> np.ndarray:
+        if not (value_range := self._model.preprocessing.value_range):
+            return pixels
+        return np.interp(pixels, (0, 255), value_range).astype(np.float32)
+
+    def _check_preprocessing(self) -> None:
+        """On images that are too small for a JPEG decoder to shrink."""
+        how, rng = self._model.preprocessing, np.random.default_rng(0)
+        session, side = self._session_for(self.graph, self._input, [INPUT]), min(how.shape)
+        for shape in ((side + side // 2, 2 * side + 1), (side + 2, side // 2 + 1)):
+            pixels = rng.integers(256, size=(*shape, 3), dtype=np.uint8)
+            (theirs,) = session.run(None, {IMAGE: self._as_input(pixels)})
+            off = np.abs(theirs[0] - self._model.prepare(pixels)) * min(how.std) * 255 / how.white
+            if not np.quantile(off, 0.75 if how.interpolation == "nearest" else 1) < 2.5:
+                raise UserError(
+                    f"Nothing was written: onnxruntime does not prepare an image as "
+                    f"{self._model.model_type} does. Export without --with_preprocessing."
+                )
+
+    def _session_for(self, graph: Graph, given: ValueInfoProto, wanted: list[str]) -> Any:
+        float_tensor = functools.partial(helper.make_tensor_value_info, elem_type=TensorProto.FLOAT)
+        outputs = [float_tensor(name, shape=None) for name in wanted]
+        return _session(self._serialized(graph, given, outputs))
+
+    def _serialized(self, graph: Graph, given: ValueInfoProto, outputs: list[Any]) -> bytes:
+        proto = helper.make_model(
+            helper.make_graph(
+                graph.nodes, self._model.model_type, [given], outputs, graph.constants
+            ),
+            opset_imports=[helper.make_opsetid("", graph.opset)],
+            ir_version=_IR_VERSION,
+            producer_name="cvfinetune",
+            producer_version=cvfinetune.__version__,
         )
-    if first.y not in tensors:
-        raise _not_traceable(model, "has an output that no function links to its input")
-    graph.add("Identity", tensors[first.y], outputs=[OUTPUT])
+        helper.set_model_props(proto, self._metadata())
+        return proto.SerializeToString()
 
-    ends = [
-        [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["batch", *node.shape[1:]])]
-        for name, node in ((INPUT, first.x), (OUTPUT, first.y))
-    ]
-    proto = helper.make_model(
-        helper.make_graph(graph.nodes, model.model_type, ends[0], ends[1], graph.constants),
-        opset_imports=[helper.make_opsetid("", _OPSET)],
-        ir_version=_IR_VERSION,
-        producer_name="cvfinetune",
-        producer_version=cvfinetune.__version__,
-    )
-    names = model.class_names or [str(row) for row in range(model.n_classes)]
-    metadata = {
-        "model_type": model.model_type,
-        "class_names": json.dumps(names),
-        "preprocessing": json.dumps(dataclasses.asdict(model.preprocessing)),
-    }
-    if stored := model.task.description():
+    def _metadata(self) -> dict[str, str]:
+        model, asked = self._model, self._asked
         values = {
-            k: v for k, v in stored["task_values"].items() if v and k not in ("scale", "shift")
+            "class_names": self._names,
+            "preprocessing": dataclasses.asdict(model.preprocessing),
         }
-        metadata |= {"task": stored["task"]} | {k: json.dumps(v) for k, v in values.items()}
-    helper.set_model_props(proto, metadata)
-    return proto
+        if asked.with_preprocessing and asked.known:
+            values["unknown_below"] = asked.unknown_below
+        texts = {"model_type": model.model_type}
+        if stored := model.task.description():
+            texts["task"] = stored["task"]
+            own = stored["task_values"].items()
+            values |= {k: v for k, v in own if v and k not in ("scale", "shift")}
+        return texts | {name: json.dumps(value) for name, value in values.items()}
 
 
-def _check(model: Model, content: bytes) -> float:
+def _batch_of(name: str, *shape: int) -> ValueInfoProto:
+    return helper.make_tensor_value_info(name, TensorProto.FLOAT, ["batch", *shape])
+
+
+def _session(content: bytes) -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = kernels.available_threads(), 4
-    batches = [_images(model, n) for n in _CHECKED_BATCHES]
-    try:
-        session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
-        theirs = np.concatenate([session.run(None, {INPUT: x})[0] for x in batches])
-    except Exception as error:  # onnxruntime's errors share no other base
-        raise _not_traceable(model, f"fails in onnxruntime ({error})") from error
-    with chainer.no_backprop_mode():
-        ours = np.concatenate([model(x).array for x in batches])
-    deviation = np.inf
-    if theirs.shape == ours.shape:
-        deviation = np.abs(theirs - ours).max() / (np.abs(ours).max() or 1)
-    if not deviation <= _TOLERANCE:
-        raise _not_traceable(
-            model, f"is off in onnxruntime by {deviation:.1e} of its largest logit"
-        )
-    return float(deviation)
-
-
-def _not_traceable(model: Model, problem: str) -> UserError:
-    return UserError(
-        f"Nothing was written: the trace of {model.model_type} {problem}. A forward pass has to "
-        "use Chainer's functions on Variables throughout, and the same ones for every input."
-    )
+    return onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])

@@ -42,11 +42,8 @@ def _with_constant(operator: str, first: bool = False) -> Converter:
 
 def _reduction(operator: str) -> Converter:
     def converter(call: Call) -> str:
-        axes = list(call.function.axis or range(len(call.x.shape)))
-        keepdims = int(call.function.keepdims)
-        if operator == "ReduceSum":  # the only one that takes its axes as an input
-            return call.graph.add(operator, call.x, axes, keepdims=keepdims)
-        return call.graph.add(operator, call.x, axes=axes, keepdims=keepdims)
+        axes = call.function.axis or range(len(call.x.shape))
+        return call.graph.reduce(operator, call.x, axes, call.function.keepdims)
 
     return converter
 
@@ -116,7 +113,7 @@ def _response_normalization(call: Call) -> str:
 
 
 def _l2_normalization(call: Call) -> str:
-    norm = call.graph.add("ReduceL2", call.x, axes=call.function.axis)
+    norm = call.graph.reduce("ReduceL2", call.x, call.function.axis)
     return call.graph.add("Div", call.x, call.graph.add("Add", norm, float(call.function.eps)))
 
 

@@ -1,5 +1,6 @@
 """An ONNX graph under construction, in which a size may follow the batch."""
 
+import copy
 import itertools
 from dataclasses import dataclass
 from typing import Any
@@ -25,10 +26,16 @@ class Tensor:
 
 
 class Graph:
-    def __init__(self) -> None:
+    def __init__(self, opset: int = 17) -> None:  # the first with LayerNormalization
+        self.opset = opset
         self.nodes: list[NodeProto] = []
         self.constants: list[TensorProto] = []
         self._numbers = itertools.count()
+
+    def copy(self) -> "Graph":
+        other = copy.copy(self)
+        other.nodes, other.constants = list(self.nodes), list(self.constants)
+        return other
 
     def new_name(self) -> str:
         return f"t{next(self._numbers)}"
@@ -36,6 +43,10 @@ class Graph:
     def constant(self, value: Any) -> str:
         array = np.asarray(value)
         array = array.astype(np.float32 if array.dtype.kind == "f" else np.int64, copy=False)
+        return self.exact(array)
+
+    def exact(self, array: np.ndarray) -> str:
+        """A constant that keeps its type."""
         self.constants.append(numpy_helper.from_array(array, self.new_name()))
         return self.constants[-1].name
 
@@ -48,6 +59,11 @@ class Graph:
         outputs = outputs or [self.new_name()]
         self.nodes.append(helper.make_node(operator, names, outputs, **attributes))
         return outputs[0]
+
+    def reduce(self, operator: str, x: Any, axes: Any, keepdims: bool = True) -> str:
+        if operator == "ReduceSum" or self.opset >= 18:  # then the axes are an input
+            return self.add(operator, x, list(axes), keepdims=int(keepdims))
+        return self.add(operator, x, axes=list(axes), keepdims=int(keepdims))
 
     def shape_of(self, tensor: Tensor) -> str:
         """The shape for the batch at hand, as a value of the graph."""

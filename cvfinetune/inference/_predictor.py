@@ -31,6 +31,7 @@ from cvfinetune.errors import UserError
 from cvfinetune.features import Known
 from cvfinetune.inference import _scored
 from cvfinetune.inference._export import export
+from cvfinetune.inference._export_request import Agreement, Request
 from cvfinetune.inference._out_of_fold import OUT_OF_FOLD, out_of_fold
 from cvfinetune.models import Model, infer
 from cvfinetune.options import advises_keywords, advising, in_keywords
@@ -185,20 +186,34 @@ class Predictor:
 
     @advises_keywords()
     def export(
-        self, path: str | os.PathLike[str], *, format: str = "onnx", overwrite: bool = False
-    ) -> float:
+        self,
+        path: str | os.PathLike[str],
+        *,
+        format: str = "onnx",
+        overwrite: bool = False,
+        with_preprocessing: bool = False,
+        int8: bool = False,
+        photos: Any = None,
+    ) -> Agreement:
         """Write the model for other programs.
 
         Args:
             path: A file for "onnx", and a folder for "hub".
             format: "onnx", or "hub" for the library that the backbone came from.
             overwrite: Whether files that are no earlier export may be replaced.
+            with_preprocessing: Whether the file takes an image of any size, and gives answers.
+            int8: Whether its weights have 8 bits.
+            photos: Files, folders or a CSV to calibrate and check it on, if not the run's own.
 
         Returns:
-            For ONNX, onnxruntime's largest deviation, over the largest output. Otherwise 0.
+            A float: for ONNX, onnxruntime's largest deviation, over the largest output, and
+                otherwise 0. Its `changed` counts the answers that differ on its `photos`.
         """
         self._named_rows()
-        return export(self.model, Path(path).expanduser(), format, overwrite, self.files())
+        least = self.known and self.known.threshold(USUAL_LOSS)
+        asked = Request(with_preprocessing, int8, known=self.known, unknown_below=least)
+        asked = asked.with_photos(photos, self.labelled)
+        return export(self.model, Path(path).expanduser(), format, overwrite, self.files(), asked)
 
     def labelled(
         self, photos: Any, label_separator: str | None = None, **choices: Any

@@ -14,6 +14,7 @@ from cvfinetune.kernels._backends import (
     describe_backend,
     has_bfloat16,
     has_int8,
+    onednn_is_untested,
     open_gpu,
     takes_fast_path,
     using_backend,
@@ -45,7 +46,7 @@ from cvfinetune.kernels._units import (
     linear,
     max_pool,
 )
-from cvfinetune.kernels._verdicts import UNIT_PATHS, findings, verdict_folder
+from cvfinetune.kernels._verdicts import CHECKED_ON_CPU, UNIT_PATHS, findings, verdict_folder
 
 __all__ = [
     "accelerate",

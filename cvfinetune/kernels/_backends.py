@@ -16,16 +16,16 @@ from cvfinetune.errors import UserError, nearest
 from cvfinetune.kernels._cards import Card, require_gpu
 from cvfinetune.kernels._precision import arithmetic, refuse_missing_precision
 from cvfinetune.kernels._protocol import Array, Backend
-from cvfinetune.kernels._verdicts import PATHS, has_passed, left_out
+from cvfinetune.kernels._verdicts import PATHS, has_passed, left_out, problem_on_cpu
 
 # For each back end: its package beside this file, and the array module that it serves.
-_PACKAGES = {"onednn": "onednn", "cudnn": "cuda"}
-_ARRAY_MODULES = {"onednn": "numpy", "cudnn": "cupy"}
-_AUTOMATIC = {module: name for name, module in _ARRAY_MODULES.items()}
+_PACKAGES = {"onednn": "onednn", "numpy": "portable", "cudnn": "cuda"}
+_ARRAY_MODULES = {"onednn": "numpy", "numpy": "numpy", "cudnn": "cupy"}
+_AUTOMATIC = {"numpy": "onednn", "cupy": "cudnn"}
 
 WITHOUT_GOMP = (
-    "The system lacks libgomp, so the fast CPU kernels are off, and training takes about four "
-    "times as long, or more. Run `apt install libgomp1`, or `dnf install libgomp`."
+    "The system lacks libgomp, so the fastest CPU kernels are off, and training takes up to "
+    "three times as long. Run `apt install libgomp1`, or `dnf install libgomp`."
 )
 
 _logger = logging.getLogger(__name__)
@@ -59,6 +59,8 @@ def describe_backend(xp: ModuleType) -> str:
     backend = _choose(xp.__name__)
     parts = [f"Chainer ({backend})" if isinstance(backend, str) else backend.describe()]
     precision = arithmetic().precision
+    if xp is np and _selected.get() == "auto" and isinstance(reason := _load("onednn"), str):
+        parts[0] += f" ({reason})"
     if xp is chainer.backends.cuda.cupy:
         runtime = xp.cuda.runtime
         if not isinstance(backend, str) and (unused := [p for p in PATHS if not has_passed(p)]):
@@ -94,6 +96,14 @@ def warn_of_idle_precision(precision: str, xp: ModuleType) -> None:
 def has_bfloat16(xp: ModuleType) -> bool:
     """Whether the precision "bf16" has any effect on this array module."""
     return getattr(_choose(xp.__name__), "has_bfloat16", bool)()
+
+
+def onednn_is_untested() -> bool:
+    """Whether a build of it loads that is used only after its check."""
+    try:
+        return bool(importlib.import_module(f"{__package__}.onednn").untested_build())
+    except OSError:
+        return False
 
 
 def open_gpu(gpu: int, *precisions: str) -> chainer.backend.Device:
@@ -135,6 +145,8 @@ def _choose(array_module: str) -> Backend | str:
         if array_module not in _AUTOMATIC:
             return f"no back end is on by default for {array_module}"
         name = _AUTOMATIC[array_module]
+        if name == "onednn" and isinstance(_load(name), str):
+            name = "numpy"
     if _ARRAY_MODULES[name] != array_module:
         return f"{name} does not work on {array_module} arrays"
     return _load(name)
@@ -149,6 +161,10 @@ def _load(name: str) -> Backend | str:
         if "libgomp" in str(error):
             _logger.warning("%s", WITHOUT_GOMP)
         return f"{name} cannot be loaded: {error}"
+    if getattr(backend, "untested_build", str)() and (problem := problem_on_cpu()):
+        message = "oneDNN is not used, since its check failed. `cvfinetune doctor` repeats it. %s"
+        _logger.warning(message, problem)
+        return f"{name} failed its check"
     return backend
 
 

@@ -1,10 +1,14 @@
-"""Which fast paths have passed their check on a GPU. It runs once, and its verdict is kept."""
+"""Which fast paths have passed their check on a GPU, or with oneDNN on Windows.
+
+The check runs once, and its verdict is kept.
+"""
 
 import contextlib
 import hashlib
 import json
 import logging
 import os
+import platform
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from pathlib import Path
@@ -23,6 +27,7 @@ _logger = logging.getLogger(__name__)
 # In the order of their checks: each runs on top of those before it that have passed.
 UNIT_PATHS = "products", "normalization", "pooling", "convolution", "transformer"
 PATHS = *UNIT_PATHS, "upload", "update", "graph"
+CHECKED_ON_CPU = "fp32", "bf16", "int8"
 
 _known: dict[tuple[int, str], dict[str, str]] = {}
 _warned_of: set[tuple[int, str]] = set()
@@ -66,8 +71,15 @@ def left_out(gpu: int, precision: str) -> dict[str, str]:
     return _known[gpu, precision]
 
 
+def problem_on_cpu() -> str | None:
+    """The first fault of oneDNN in any precision. Inside the check itself there is none."""
+    precisions = CHECKED_ON_CPU if _assumed.get() is None else ()
+    return next((f.problem for each in precisions for f in findings(-1, each) if f.problem), None)
+
+
 def findings(gpu: int, precision: str, renew: bool = False) -> list[Finding]:
-    """One for each path: from the cache, or else from a check that runs now."""
+    """One for each path: from the cache, or else from a check that runs now. -1 is the CPU."""
+    backend, paths = ("cudnn", PATHS) if gpu >= 0 else ("onednn", UNIT_PATHS)
     subject = _subject(gpu, precision)
     name = hashlib.sha256(json.dumps(subject).encode()).hexdigest()[:32]
     file = verdict_folder() / f"{name}.json"
@@ -77,14 +89,14 @@ def findings(gpu: int, precision: str, renew: bool = False) -> list[Finding]:
             stack.enter_context(filelock.FileLock(file.with_suffix(".lock")))
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             kept = [Finding(**each) for each in json.loads(file.read_text())["findings"]]
-            if not renew and tuple(finding.path for finding in kept) == PATHS:
+            if not renew and tuple(finding.path for finding in kept) == paths:
                 return kept
         _logger.info(
             "Checking the fast paths on %s in %s, which may take a minute.",
             subject["card"],
             precision,
         )
-        found = examine(gpu, "cudnn", precision, PATHS)
+        found = examine(gpu, backend, precision, paths)
         _known.pop((gpu, precision), None)
         if all(finding.is_conclusive for finding in found):
             with contextlib.suppress(OSError):
@@ -100,23 +112,32 @@ def verdict_folder() -> Path:
 
 def _subject(gpu: int, precision: str) -> dict[str, Any]:
     """All that a verdict depends on."""
-    import cupy
-
-    from cvfinetune.kernels import cuda
-
-    driver = Path("/proc/driver/nvidia/version")  # CUDA itself tells only the driver's series
     package = Path(cvfinetune.__file__).parent
     code = hashlib.sha256()
     for folder in ("kernels", "optimizers", "_checks"):
         for file in sorted((package / folder).rglob("*")):
             if file.suffix in (".py", ".cu", ".cuh"):
                 code.update(file.read_bytes())
+    ours = [cvfinetune.__version__, code.hexdigest()[:16]]
+    return (_gpu(gpu) if gpu >= 0 else _cpu()) | {"precision": precision, "cvfinetune": ours}
+
+
+def _cpu() -> dict[str, Any]:
+    from cvfinetune.kernels import onednn
+
+    return {"card": platform.processor() or "the CPU", "libraries": [onednn.untested_build()]}
+
+
+def _gpu(gpu: int) -> dict[str, Any]:
+    import cupy
+
+    from cvfinetune.kernels import cuda
+
+    driver = Path("/proc/driver/nvidia/version")  # CUDA itself tells only the driver's series
     return {
         "card": str(Card.numbered(gpu)),
-        "precision": precision,
         "driver": driver.read_text().partition("\n")[0] if os.access(driver, os.R_OK) else None,
         "CUDA": [cupy.cuda.runtime.driverGetVersion(), cupy.cuda.runtime.runtimeGetVersion()],
         "NVRTC": cupy.cuda.nvrtc.getVersion(),
         "libraries": [f"CuPy {cupy.__version__}", *cuda.library_versions()],
-        "cvfinetune": [cvfinetune.__version__, code.hexdigest()[:16]],
     }

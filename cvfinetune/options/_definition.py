@@ -107,7 +107,8 @@ class Options(Checked):
         v.DefaultJobs(0), v.jobs, "loader processes; 0 loads inline. If absent, the built-in "
         "dataset gets some on a GPU", short="-j")
     backend: str = _machine(
-        "auto", v.OneOf(("auto", "chainer", "onednn", "cudnn")), "what computes the layers")
+        "auto", v.OneOf(("auto", "chainer", "onednn", "numpy", "cudnn")),
+        "what computes the layers")
     precision: str = _machine(
         "fp32", v.OneOf(("fp32", "tf32", "mixed", "bf16", "int8", "bf16_linear")),
         "arithmetic; int8 is for a CPU's frozen layers", effect=Effect.RESULT)

@@ -8,7 +8,6 @@ import onnxruntime
 import pytest
 from PIL import Image
 
-import cvfinetune
 from cvfinetune.cli import main
 
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from cvfinetune import kernels
 
 pytestmark = [
-    pytest.mark.usefixtures("onednn"),
+    pytest.mark.usefixtures("cpu_backend"),
     pytest.mark.filterwarnings("ignore:A batch with no more than one sample"),
 ]
 
@@ -228,3 +228,16 @@ def test_global_average_pool(order):
     assert_close(y.array, x.array.mean(axis=(2, 3), dtype=np.float64), "y")
     F.sum(y).backward()
     assert_close(x.grad, np.full(x.shape, 1 / 12), "x")
+
+
+@pytest.mark.parametrize("name", kernels.ACTIVATIONS)
+def test_activations(name):
+    array = np.concatenate([4 * random((2, 5, 70, 50), 0), 300 * random((1, 5, 70, 50), 1)])
+    x, exact_x = chainer.Variable(array), chainer.Variable(array.astype(np.float64))
+    y = kernels.activate(x, name)
+    with kernels.using_backend("chainer"):
+        expected = kernels.activate(exact_x, name)
+    np.testing.assert_allclose(y.array, expected.array, rtol=3e-6, atol=3e-6)
+    F.sum(y).backward()
+    F.sum(expected).backward()
+    assert_close(x.grad, exact_x.grad, "x")

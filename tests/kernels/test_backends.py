@@ -76,7 +76,7 @@ def test_bad_choices_are_named():
         kernels.set_threads(0)
 
 
-def test_without_the_library_the_links_train_and_asking_for_it_is_an_error():
+def test_without_the_library_numpy_trains_and_asking_for_it_is_an_error():
     hide = "import importlib.metadata as m; files = m.files; m.files = lambda name: files('absent')"
     code = """
         step()
@@ -87,7 +87,7 @@ def test_without_the_library_the_links_train_and_asking_for_it_is_an_error():
             print(type(error).__name__, error)
     """
     description, error = output_of(code, before=hide)
-    assert description.startswith("Chainer (onednn cannot be loaded: ")
+    assert re.match(r"NumPy 2.*, 1 thread \(onednn cannot be loaded: ", description)
     assert re.fullmatch("UserError .*cannot be loaded.*--backend auto.", error)
 
 

@@ -1,5 +1,6 @@
 """`cvfinetune doctor`, on sound kernels and on broken ones."""
 
+import importlib.metadata
 import os
 import re
 import sys
@@ -63,3 +64,34 @@ def test_without_libgomp_a_command_warns_once_and_the_doctor_fails(jobs, monkeyp
     assert len(re.findall(r"warning: .*times as long.*apt install libgomp1", result.stderr)) == 1
     assert result.returncode == 1
     assert "apt install libgomp1" in result.stdout.splitlines()[-1]
+
+
+AS_ON_WINDOWS = """
+import importlib.metadata as m
+files = m.files
+m.files = lambda name: files("absent" if name == "onednn-cpu-gomp" else name)
+"""
+
+
+def test_the_build_for_windows_is_used_only_after_its_check(jobs, tmp_path, monkeypatch):
+    """Linux's library stands in for it, in a wheel of that name."""
+    files = importlib.metadata.files("onednn-cpu-gomp")
+    (info := tmp_path / "onednn_cpu_vcomp-2023.2.0.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: onednn-cpu-vcomp\nVersion: 2023.2.0\n")
+    (info / "RECORD").write_text("dnnl.dll,,\n")
+    (tmp_path / "dnnl.dll").symlink_to(next(f.locate() for f in files if f.name == "libdnnl.so.3"))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    ask = "import numpy; from cvfinetune import kernels; print(kernels.describe_backend(numpy))"
+
+    def started(cache, fault=""):
+        (tmp_path / "sitecustomize.py").write_text(AS_ON_WINDOWS + fault)
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / cache))
+        return jobs.call([sys.executable, "-B", "-c", ask])
+
+    assert started("sound").stdout.startswith("oneDNN 3.2")
+    assert len(list(tmp_path.glob("sound/cvfinetune/verdicts/*.json"))) == 3
+    broken = SABOTAGE.rpartition("onednn.max_pool")[0]
+    assert started("sound", broken).stdout.startswith("oneDNN 3.2")  # the verdict is kept
+    refused = started("broken", broken)
+    assert re.match(r"NumPy .*onednn failed its check", refused.stdout)
+    assert "WRONG: convolution with bias" in refused.stderr

@@ -43,8 +43,7 @@ def models():
 
 @pytest.fixture
 def wide(album, monkeypatch):
-    monkeypatch.setattr(ModelFactory, "_classes", dict(ModelFactory._classes))
-    ModelFactory.register("tiny.Wide", Wide)
+    monkeypatch.setitem(ModelFactory._classes, "tiny.Wide", Wide)
     Classifier(ModelFactory.new("tiny.Wide")).save("wide.npz")
     return {"model_type": "tiny.Wide", "weights": "wide.npz"}
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from cvfinetune import kernels
 from cvfinetune.kernels._backends import has_bfloat16
 
-pytestmark = pytest.mark.usefixtures("onednn")
+pytestmark = pytest.mark.usefixtures("cpu_backend")
 
 
 class Block(chainer.Chain):
@@ -62,11 +62,11 @@ class Names(chainer.FunctionHook):
     strided=st.booleans(),
 )
 @example(shape=(2, 257, 6, 64), switches=(True, False, True), strided=False)
-def test_results_and_gradients_agree(shape, switches, strided):
+def test_results_and_gradients_agree(cpu_backend, shape, switches, strided):
     n, length, heads, size = shape
     x = tokens(n, length, heads * size)
     block = Block(heads, size, *switches)
-    ours = results(block, np.asfortranarray(x) if strided else x, "onednn")
+    ours = results(block, np.asfortranarray(x) if strided else x, cpu_backend)
     with chainer.no_backprop_mode(), kernels.fixed_weights():
         np.testing.assert_allclose(block(x).array, ours["y"], atol=2e-4 * np.abs(ours["y"]).max())
     for param in block.params():
@@ -93,12 +93,12 @@ def test_stock_links_take_the_fast_path_and_hooked_ones_are_called():
     assert called == ["out", "norm2"]
 
 
-@pytest.mark.parametrize("backend", ["onednn", "chainer"])
-def test_a_frozen_block_keeps_no_graph(backend):
+@pytest.mark.parametrize("by_links", [False, True])
+def test_a_frozen_block_keeps_no_graph(cpu_backend, by_links):
     block = Block()
     for param in block.params():
         param._requires_grad = param.node._requires_grad = False
-    with kernels.using_backend(backend):
+    with kernels.using_backend("chainer" if by_links else cpu_backend):
         assert block(tokens(2, 5, 8)).creator is None
 
 
@@ -125,14 +125,14 @@ def test_tokens_of_another_width_are_refused():
 
 
 @pytest.mark.parametrize("shape", [(2, 257, 6, 64), (1, 1, 1, 5), (3, 7, 2, 9)])
-def test_bfloat16_rounds_only_a_little(shape):
+def test_bfloat16_rounds_only_a_little(cpu_backend, shape):
     n, length, heads, size = shape
     block, x = Block(heads, size), tokens(n, length, heads * size)
     for param in block.params():
         param.array *= 0.3  # or attention is all but one-hot, and rounding picks the winner
-    exact = results(block, x, "onednn")
+    exact = results(block, x, cpu_backend)
     with kernels.using_precision("bf16", np):
-        rounded = results(block, x, "onednn")
+        rounded = results(block, x, cpu_backend)
     assert np.array_equal(rounded["y"], exact["y"]) != has_bfloat16(np)
     for name, expected in exact.items():
         np.testing.assert_allclose(rounded[name], expected, atol=0.04 * np.abs(expected).max())

@@ -14,7 +14,7 @@ from cvfinetune import kernels
 from cvfinetune.errors import UserError
 
 
-@pytest.fixture(params=["chainer", "onednn"])
+@pytest.fixture(params=["chainer", "onednn", "numpy"])
 def backend(request):
     if request.param == "onednn":
         request.getfixturevalue("onednn")

@@ -31,7 +31,13 @@ from cvfinetune.kernels.onednn._elementwise import (
 )
 from cvfinetune.kernels.onednn._normalization import normalize, normalize_gradients
 from cvfinetune.kernels.onednn._pooling import max_pool, max_pool_gradient
-from cvfinetune.kernels.onednn._precisions import has_bfloat16, has_int8, narrow_type, rounding
+from cvfinetune.kernels.onednn._precisions import (
+    has_bfloat16,
+    has_int8,
+    has_vnni,
+    narrow_type,
+    rounding,
+)
 from cvfinetune.kernels.onednn._tokens import (
     factor,
     layer_norm,
@@ -46,6 +52,13 @@ __all__: list[str] = []
 def describe() -> str:
     threads = _library.threads()
     return f"{_library.version()}, {threads} thread{'s' * (threads > 1)}"
+
+
+def untested_build() -> str | None:
+    """Names the library and the processor's instructions, if our tests have never run that build."""
+    is_for_windows = _library.library().file.suffix == ".dll"
+    features = f"bfloat16: {has_bfloat16()}, VNNI: {has_vnni()}"
+    return f"{_library.version()} for Windows, {features}" if is_for_windows else None
 
 
 def covers(operation: str, *arrays: np.ndarray) -> bool:

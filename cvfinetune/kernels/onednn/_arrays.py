@@ -5,7 +5,8 @@ import itertools
 
 import numpy as np
 
-from cvfinetune.kernels.onednn._buffers import empty
+from cvfinetune.kernels._buffers import empty
+from cvfinetune.kernels._host_images import dense, empty_image, nhwc, pixels
 from cvfinetune.kernels.onednn._library import (
     ADD,
     BFLOAT16,
@@ -22,23 +23,9 @@ from cvfinetune.kernels.onednn._library import (
 from cvfinetune.kernels.onednn._precisions import narrow_type
 
 
-def nhwc(image: np.ndarray) -> np.ndarray:
-    return image.transpose(0, 2, 3, 1)
-
-
-def pixels(image: np.ndarray) -> np.ndarray:
-    """A channels-last image as a matrix with one row for each pixel."""
-    return nhwc(image).reshape(-1, image.shape[1])
-
-
 def image_layout(shape: tuple[int, ...], dtype: np.dtype = FLOAT32) -> Layout:
     _, c, h, w = shape
     return Layout(shape, (h * w * c, 1, w * c, c), dtype)
-
-
-def empty_image(shape: tuple[int, ...], dtype: np.dtype = FLOAT32) -> np.ndarray:
-    n, c, h, w = shape
-    return empty((n, h, w, c), dtype).transpose(0, 3, 1, 2)
 
 
 def empty_matrix(shape: tuple[int, ...], dtype: np.dtype = FLOAT32) -> np.ndarray:
@@ -57,11 +44,6 @@ def staggered(matrix: np.ndarray) -> np.ndarray:
     result = empty_matrix(matrix.shape, matrix.dtype)
     copy(matrix, result)
     return result
-
-
-def dense(array: np.ndarray) -> np.ndarray:
-    """The array in the form that a kernel can read: C-contiguous and aligned."""
-    return array if array.flags.c_contiguous and array.flags.aligned else array.copy()
 
 
 def native(image: np.ndarray) -> np.ndarray:
@@ -189,10 +171,3 @@ def column_sums(x: np.ndarray) -> np.ndarray:
 
 def channel_sums(image: np.ndarray) -> np.ndarray:
     return column_sums(pixels(image))
-
-
-def batch_slices(n: int, elements_each: int) -> list[slice]:
-    """Cuts a batch into near-equal parts, whose temporary arrays stay near 16 MB."""
-    parts = -(-n // max(2**22 // elements_each, 1))
-    step = -(-n // parts)
-    return [slice(start, start + step) for start in range(0, n, step)]

@@ -5,8 +5,9 @@ Heads are strided views. In bfloat16 the softmax still reads float32.
 
 import numpy as np
 
-from cvfinetune.kernels.onednn._arrays import dense, matmul, typed
-from cvfinetune.kernels.onednn._buffers import empty
+from cvfinetune.kernels._buffers import empty
+from cvfinetune.kernels._host_images import dense
+from cvfinetune.kernels.onednn._arrays import matmul, typed
 from cvfinetune.kernels.onednn._library import BFLOAT16, TRAINING, Layout, Primitive, primitive
 
 _SOFTMAX = 0x30000

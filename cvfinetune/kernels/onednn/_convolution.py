@@ -8,24 +8,20 @@ from typing import Any
 
 import numpy as np
 
+from cvfinetune.kernels._buffers import empty
+from cvfinetune.kernels._host_images import batch_slices, dense, empty_image, nhwc, pixels
 from cvfinetune.kernels._protocol import Window
 from cvfinetune.kernels.onednn import _direct, _int8, _winograd
 from cvfinetune.kernels.onednn._arrays import (
     arrange,
-    batch_slices,
     copy,
-    dense,
-    empty_image,
     empty_matrix,
     finish,
     matmul,
-    nhwc,
     outer_products,
-    pixels,
     staggered,
     typed,
 )
-from cvfinetune.kernels.onednn._buffers import empty
 from cvfinetune.kernels.onednn._library import FLOAT32, Layout, primitive
 from cvfinetune.kernels.onednn._precisions import in_int8
 

@@ -4,18 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from cvfinetune.kernels._buffers import empty
+from cvfinetune.kernels._host_images import dense, empty_image, nhwc
 from cvfinetune.kernels._rounded import widened
-from cvfinetune.kernels.onednn._arrays import (
-    dense,
-    empty_image,
-    flat,
-    matmul,
-    nan_in,
-    native,
-    nhwc,
-    typed,
-)
-from cvfinetune.kernels.onednn._buffers import empty
+from cvfinetune.kernels.onednn._arrays import flat, matmul, nan_in, native, typed
 from cvfinetune.kernels.onednn._library import (
     ADD,
     FLOAT32,

@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from cvfinetune.kernels._buffers import empty
+from cvfinetune.kernels._host_images import empty_image, nhwc
 from cvfinetune.kernels._protocol import Window
 from cvfinetune.kernels._rounded import widened
 from cvfinetune.kernels.onednn import _direct
-from cvfinetune.kernels.onednn._arrays import arrange, empty_image, nhwc
-from cvfinetune.kernels.onednn._buffers import empty
+from cvfinetune.kernels.onednn._arrays import arrange
 from cvfinetune.kernels.onednn._library import (
     ADD,
     FLOAT32,

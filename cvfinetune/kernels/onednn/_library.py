@@ -1,5 +1,6 @@
 """oneDNN's C API through ctypes. Names and numbers are those of dnnl.h and dnnl_types.h."""
 
+import contextlib
 import ctypes
 import functools
 import importlib.metadata
@@ -8,13 +9,14 @@ import threading
 import weakref
 from collections.abc import Callable
 from ctypes import byref, c_float, c_int, c_int64, c_size_t, c_void_p
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from cvfinetune.kernels._buffers import empty
 from cvfinetune.kernels._rounded import BFLOAT16
 from cvfinetune.kernels._threads import thread_count
-from cvfinetune.kernels.onednn._buffers import empty
 
 TRAINING, INFERENCE, BACKWARD = 64, 96, 128
 DIRECT, RELU_FROM_OUTPUT, MAX_POOLING, ADD, MULTIPLY = 1, 0x100, 0x1FF, 0x1FFF0, 0x1FFF1
@@ -45,6 +47,7 @@ _ARGUMENTS = {
 }
 FLOAT32, INT8, UINT8 = map(np.dtype, (np.float32, np.int8, np.uint8))
 _TYPES = {BFLOAT16: 2, FLOAT32: 3, INT8: 5, UINT8: 6}
+_WHEELS = {"onednn-cpu-gomp": "libdnnl.so.3", "onednn-cpu-vcomp": "dnnl.dll"}
 _ISAS = {0x27: "AVX-512", 0x7: "AVX2", 0x3: "AVX", 0x1: "SSE4.1"}
 _CPU = _IN_ORDER = _ANY_FORMAT = _OWN_SCRATCHPAD = _OUT_OF_MEMORY = 1
 _QUERY_ARGUMENT, _QUERY_IMPLEMENTATION = 255, 8
@@ -54,17 +57,26 @@ class _Argument(ctypes.Structure):
     _fields_ = (("index", c_int), ("memory", c_void_p))
 
 
+def _installed() -> Path:
+    for wheel, name in _WHEELS.items():
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            for file in (
+                each for each in importlib.metadata.files(wheel) or [] if each.name == name
+            ):
+                return Path(str(file.locate()))
+    raise OSError(f"neither {' nor '.join(_WHEELS)} is installed")
+
+
 class _Library:
     def __init__(self) -> None:
-        files = importlib.metadata.files("onednn-cpu-gomp") or []
-        paths = [str(file.locate()) for file in files if file.name == "libdnnl.so.3"]
-        if not paths:
-            raise OSError("onednn-cpu-gomp lacks libdnnl.so.3")
         # libgomp reads this as it loads. By default its threads spin for milliseconds, which
         # can halve the speed when other processes, such as the loader's, want the same cores.
         if "OMP_WAIT_POLICY" not in os.environ:
             os.environ.setdefault("GOMP_SPINCOUNT", "5000")
-        self.c = ctypes.CDLL(paths[0])
+        self.file = _installed()
+        self.c = ctypes.CDLL(str(self.file))
+        # On Windows, a library does not offer the names of those that it depends on.
+        self.openmp = self.c if hasattr(self.c, "omp_set_num_threads") else ctypes.CDLL("vcomp140")
         self.c.dnnl_version.restype = ctypes.POINTER(c_int)
         self.c.dnnl_status2str.restype = ctypes.c_char_p
         self.c.dnnl_primitive_desc_query_md.restype = c_void_p
@@ -77,7 +89,8 @@ class _Library:
         self.scratch = empty((0,))
         self.lock = threading.Lock()  # threads share the primitives, stream and scratch memory
         self.forked = False
-        os.register_at_fork(after_in_child=self._after_fork)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._after_fork)
 
     def _after_fork(self) -> None:
         self.lock, self.forked = threading.Lock(), True
@@ -200,7 +213,7 @@ class Primitive:
             arguments = (arguments[0], engine, arguments[1], engine)
         else:
             arguments = (engine, *arguments)
-        self._library.c.omp_set_num_threads(threads)
+        self._library.openmp.omp_set_num_threads(threads)
         create = f"{kind}_primitive_desc_create"
         self.handle = _create("primitive_desc", create, *arguments, _attributes(then))
         self._compiled: c_void_p | None = None
@@ -247,7 +260,9 @@ class Primitive:
                     shared.scratch = empty((self._scratch_size,))
                 given["scratchpad"] = shared.scratch
             names = tuple(given)
-            c.omp_set_num_threads(self._threads)  # OpenMP keeps this for each calling thread
+            shared.openmp.omp_set_num_threads(
+                self._threads
+            )  # OpenMP keeps this for each calling thread
             memories, arguments = self._memories.get(names) or self._bind(given)
             for memory, array in zip(memories, given.values(), strict=True):
                 c.dnnl_memory_set_data_handle(memory, array.ctypes.data)

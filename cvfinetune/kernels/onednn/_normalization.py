@@ -4,17 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cvfinetune.kernels._buffers import empty
+from cvfinetune.kernels._host_images import dense, empty_image, pixels
 from cvfinetune.kernels._protocol import Running
-from cvfinetune.kernels.onednn._arrays import (
-    dense,
-    empty_image,
-    finish,
-    nan_in,
-    pixels,
-    relu_gradient,
-    typed,
-)
-from cvfinetune.kernels.onednn._buffers import empty
+from cvfinetune.kernels.onednn._arrays import finish, nan_in, relu_gradient, typed
 from cvfinetune.kernels.onednn._library import (
     BACKWARD,
     FUSED_RELU,

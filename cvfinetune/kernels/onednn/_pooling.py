@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from cvfinetune.kernels._buffers import empty
+from cvfinetune.kernels._host_images import empty_image
 from cvfinetune.kernels._protocol import Window
 from cvfinetune.kernels._rounded import widened
-from cvfinetune.kernels.onednn._arrays import empty_image, image_layout, nan_in, typed
-from cvfinetune.kernels.onednn._buffers import empty
+from cvfinetune.kernels.onednn._arrays import image_layout, nan_in, typed
 from cvfinetune.kernels.onednn._library import INFERENCE, MAX_POOLING, TRAINING, primitive
 
 

@@ -4,16 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from cvfinetune.kernels._buffers import empty
+from cvfinetune.kernels._host_images import dense
 from cvfinetune.kernels.onednn import _int8
-from cvfinetune.kernels.onednn._arrays import (
-    arrange,
-    dense,
-    finish,
-    matrix_product,
-    outer_products,
-    typed,
-)
-from cvfinetune.kernels.onednn._buffers import empty
+from cvfinetune.kernels.onednn._arrays import arrange, finish, matrix_product, outer_products, typed
 from cvfinetune.kernels.onednn._elementwise import activate, post_operation
 from cvfinetune.kernels.onednn._library import (
     ADD,

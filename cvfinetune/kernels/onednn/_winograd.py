@@ -12,19 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cvfinetune.kernels._buffers import empty
+from cvfinetune.kernels._host_images import batch_slices, empty_image, nhwc
 from cvfinetune.kernels._protocol import Window
 from cvfinetune.kernels.onednn import _direct
-from cvfinetune.kernels.onednn._arrays import (
-    arrange,
-    batch_slices,
-    copy,
-    empty_image,
-    finish,
-    matmul,
-    nhwc,
-    staggered,
-)
-from cvfinetune.kernels.onednn._buffers import empty
+from cvfinetune.kernels.onednn._arrays import arrange, copy, finish, matmul, staggered
 from cvfinetune.kernels.onednn._library import Chosen
 
 _SQUARE = Window((3, 3), (1, 1), (1, 1))

@@ -1,0 +1,50 @@
+"""What follows the logits in a graph: the numbers that `predict` gives."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from onnx import TensorProto, ValueInfoProto, helper
+
+from cvfinetune.errors import UserError
+from cvfinetune.features import RUNNER_UP, Known
+from cvfinetune.inference._onnx_graph import OUTPUT, Graph
+from cvfinetune.tasks import Task
+
+LIKENESS = "likeness"
+_ENDINGS = {  # each operator, with the name of its result and what it computes
+    "Softmax": ("probabilities", lambda x: np.exp(x) / np.exp(x).sum()),
+    "Sigmoid": ("probabilities", lambda x: 1 / (1 + np.exp(-x))),
+    "Identity": ("values", lambda x: x),
+}
+
+
+def add_answers(graph: Graph, task: Task, rows: Sequence[int]) -> ValueInfoProto:
+    """For a batch of one. Of the head's rows, only these have a name."""
+    probe = np.linspace(-3, 4, len(rows))
+    for operator, (name, function) in _ENDINGS.items():
+        if np.allclose(task.outputs(probe), function(probe)):
+            logits = graph.add("Gather", graph.add("Reshape", OUTPUT, [-1]), list(rows))
+            graph.add(operator, logits, outputs=[name])
+            return helper.make_tensor_value_info(name, TensorProto.FLOAT, [len(rows)])
+    raise UserError(
+        f"The task {task.name} turns logits into its outputs by a function of its own. Export "
+        "without --with_preprocessing, and apply that yourself."
+    )
+
+
+def add_likeness(graph: Graph, features: str, known: Known) -> ValueInfoProto:
+    """`Known.likeness`, for a batch of one."""
+    add, alike = graph.add, known.likeness
+
+    def cosines(x: str, others: np.ndarray) -> str:
+        unit = add("Div", x, add("Max", add("ReduceL2", x, [1]), 1e-12))
+        return add("Gemm", unit, others, transB=1)
+
+    score = add("ReduceMax", cosines(add("Mul", features, alike.weights), alike.anchors))
+    if alike.contrast:
+        along = cosines(add("Sub", add("MatMul", features, alike.axes), alike.origin), alike.means)
+        nearest = add("TopK", along, [2], outputs=[graph.new_name(), graph.new_name()])
+        shares = alike.contrast * np.array([[1], [-RUNNER_UP]])
+        score = add("Add", score, add("MatMul", nearest, shares))
+    add("Squeeze", score, [0, 1], outputs=[LIKENESS])
+    return helper.make_tensor_value_info(LIKENESS, TensorProto.FLOAT, [])
