@@ -55,6 +55,7 @@ nav:
       - data.md
       - tasks.md
       - inference.md
+      - export.md
       - outputs.md
       - models.md
       - transformers.md

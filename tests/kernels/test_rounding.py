@@ -18,6 +18,7 @@ from cvfinetune.cli import main
 from cvfinetune.errors import UserError
 from cvfinetune.features import Features, View
 from cvfinetune.models import Classifier, ModelFactory, infer
+from cvfinetune.models._families import NAMED
 from cvfinetune.models._vit import VisionTransformer
 
 pytestmark = pytest.mark.usefixtures("onednn")
@@ -43,7 +44,7 @@ def models():
 
 @pytest.fixture
 def wide(album, monkeypatch):
-    monkeypatch.setitem(ModelFactory._classes, "tiny.Wide", Wide)
+    monkeypatch.setitem(NAMED, "tiny.Wide", Wide)
     Classifier(ModelFactory.new("tiny.Wide")).save("wide.npz")
     return {"model_type": "tiny.Wide", "weights": "wide.npz"}
 

@@ -148,7 +148,7 @@ class TestOnEveryBackend:
             kernels.linear(images(), L.Linear(3, 3))
 
 
-@pytest.mark.usefixtures("onednn")
+@pytest.mark.usefixtures("cpu_backend")
 class TestFastPath:
     def test_hooks_see_their_links(self):
         seen = []
