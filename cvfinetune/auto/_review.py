@@ -10,14 +10,15 @@ from cvfinetune import kernels
 from cvfinetune._ranks import world
 from cvfinetune._seeding import globals_restored
 from cvfinetune._storage import csv_rows
+from cvfinetune.auto._arithmetic import cpu_precision, gpu_precision
 from cvfinetune.auto._collection import in_order
-from cvfinetune.auto._job import backbone, gpu_precision
+from cvfinetune.auto._job import backbone
 from cvfinetune.auto._looks import own_features
 from cvfinetune.auto._shape import Shapes
 from cvfinetune.data import Photo, Role, find_value_range
 from cvfinetune.errors import UserError
 from cvfinetune.features import Features, near_copies, review_labels
-from cvfinetune.finetuner import gains_from_bfloat16, select_device
+from cvfinetune.finetuner import select_device
 from cvfinetune.options import FitOptions
 from cvfinetune.tasks import LabelReview, Task
 
@@ -45,8 +46,8 @@ def review_photos(photos: list[Photo], task: Task, asked: FitOptions) -> LabelRe
         size = model.preprocessing.size if asked.input_size else shapes.at(shapes.own)
         model.preprocessing = dataclasses.replace(model.preprocessing, size=size, framing="squash")
         model.set_maximum(bool(model.maximum_width))
-        precisions.append("bf16" if gains_from_bfloat16(model, device.xp) else "fp32")
-        with kernels.using_precision(asked.precision or precisions[0], device.xp):
+        precisions = precisions or [cpu_precision(asked, None, model, paths)]
+        with kernels.using_precision(precisions[0], device.xp):
             features = Features(model, model.feature_stage, progress=True).stack(paths)
     features = own_features(model, features)
     model.set_maximum(False)

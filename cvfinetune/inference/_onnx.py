@@ -138,11 +138,11 @@ class _File:
         return np.interp(pixels, (0, 255), value_range).astype(np.float32)
 
     def _check_preprocessing(self) -> None:
-        """On images that are too small for a JPEG decoder to shrink."""
+        """On images that are too small for a JPEG decoder to shrink, and never clip."""
         how, rng = self._model.preprocessing, np.random.default_rng(0)
         session, side = self._session_for(self.graph, self._input, [INPUT]), min(how.shape)
         for shape in ((side + side // 2, 2 * side + 1), (side + 2, side // 2 + 1)):
-            pixels = rng.integers(256, size=(*shape, 3), dtype=np.uint8)
+            pixels = rng.integers(64, 192, size=(*shape, 3), dtype=np.uint8)
             (theirs,) = session.run(None, {IMAGE: self._as_input(pixels)})
             off = np.abs(theirs[0] - self._model.prepare(pixels)) * min(how.std) * 255 / how.white
             if not np.quantile(off, 0.75 if how.interpolation == "nearest" else 1) < 2.5:

@@ -40,7 +40,7 @@ def net(**look):
 
 
 def picture(height, width, grain=1):
-    coarse = np.random.default_rng(height).integers(256, size=(height, width, 3), dtype=np.uint8)
+    coarse = np.random.default_rng(height).integers(30, 226, (height, width, 3), np.uint8)
     return Image.fromarray(coarse[::grain, ::grain]).resize((width, height))
 
 

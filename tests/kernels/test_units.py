@@ -215,10 +215,15 @@ class TestFastPath:
         np.testing.assert_array_equal(F.reshape(y, (4, -1)).array, y.copy().reshape(4, -1))
         y += 1
 
-    def test_python_threads_get_their_own_results(self):
+    def test_python_threads_get_their_own_results(self, cpu_backend):
         chain, batches = unit(), [images(seed) for seed in range(4)] * 10
+
+        def in_thread(x):
+            with kernels.using_backend(cpu_backend):
+                return infer(chain, x)
+
         with ThreadPoolExecutor(4) as pool:
-            results = list(pool.map(lambda x: infer(chain, x), batches))
+            results = list(pool.map(in_thread, batches))
         for x, y in zip(batches, results, strict=True):
             np.testing.assert_array_equal(y, infer(chain, x))
 

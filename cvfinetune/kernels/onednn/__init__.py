@@ -55,7 +55,7 @@ def describe() -> str:
 
 
 def untested_build() -> str | None:
-    """Names the library and the processor's instructions, if our tests have never run that build."""
+    """Names the library and the instructions, if our tests have never run that build."""
     is_for_windows = _library.library().file.suffix == ".dll"
     features = f"bfloat16: {has_bfloat16()}, VNNI: {has_vnni()}"
     return f"{_library.version()} for Windows, {features}" if is_for_windows else None

@@ -64,12 +64,14 @@ def _even_polynomial(x: np.ndarray, factors: tuple[float, ...]) -> np.ndarray:
 
 
 def _normal_distribution() -> _Tanh:
-    """By least squares, to 2e-7."""
+    """By least squares, to 3e-8."""
     x = np.linspace(0.01, _SATURATED, 300)
     erf = np.array([math.erf(each * 0.5**0.5) for each in x])
     weights = 1 - erf**2 + 1e-7  # how far an error inside the tanh moves it
-    terms = x[:, None] ** np.arange(1, 13, 2) * weights[:, None]
-    return _Tanh(tuple(np.linalg.lstsq(terms, np.arctanh(erf) * weights)[0].tolist()))
+    powers = np.arange(1, 15, 2)
+    terms = (x[:, None] / _SATURATED) ** powers * weights[:, None]
+    factors = np.linalg.lstsq(terms, np.arctanh(erf) * weights)[0] / _SATURATED**powers
+    return _Tanh(tuple(factors.tolist()))
 
 
 @functools.cache

@@ -78,7 +78,7 @@ def project_frozen(
 
 
 def attend(packed: np.ndarray, training: bool) -> tuple[np.ndarray, tuple[np.ndarray, ...]]:
-    """One head at a time. Its weights have a column for each query, since NumPy reduces rows fast."""
+    """One head at a time. Its weights have a column for each query, which NumPy reduces fast."""
     packed = dense(packed)
     n, length, _, heads, size = packed.shape
     y, kept = empty((n, length, heads, size)), empty((n * heads if training else 1, length, length))
