@@ -55,6 +55,10 @@ nav:
       - data.md
       - tasks.md
       - inference.md
+      - wrong-labels.md
+      - sorting.md
+      - new-classes.md
+      - heatmaps.md
       - outputs.md
       - models.md
       - transformers.md
