@@ -56,6 +56,10 @@ nav:
       - tasks.md
       - inference.md
       - export.md
+      - wrong-labels.md
+      - sorting.md
+      - new-classes.md
+      - heatmaps.md
       - outputs.md
       - models.md
       - transformers.md

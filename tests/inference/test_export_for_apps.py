@@ -114,7 +114,8 @@ def test_the_five_lines_need_only_onnxruntime_and_pillow(album):
 
 @pytest.mark.parametrize("task", ["multi_label", "regression"])
 def test_other_tasks_give_their_own_outputs(album, task):
-    predictor = album.fit(album.table(task), task=task, only_head=True, input_size=32)
+    columns = {"label_column": ["red", "green"]} if task == "regression" else {}
+    predictor = album.fit(album.table(task), task=task, **columns, only_head=True, input_size=32)
     session, (ours,) = exported(predictor), predictor.predict("photos/1.png")
     name = "values" if task == "regression" else "probabilities"
     assert [output.name for output in session.get_outputs()] == [name, "likeness"]

@@ -63,7 +63,7 @@ def _installed() -> Path:
             for file in (
                 each for each in importlib.metadata.files(wheel) or [] if each.name == name
             ):
-                return Path(str(file.locate()))
+                return Path(str(file.locate())).absolute()
     raise OSError(f"neither {' nor '.join(_WHEELS)} is installed")
 
 
