@@ -171,7 +171,7 @@ class _File:
 
     def _metadata(self) -> dict[str, str]:
         model, asked = self._model, self._asked
-        values = {
+        values: dict[str, Any] = {
             "class_names": self._names,
             "preprocessing": dataclasses.asdict(model.preprocessing),
         }

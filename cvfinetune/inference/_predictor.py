@@ -290,7 +290,7 @@ class Predictor:
                 otherwise 0. Its `changed` counts the answers that differ on its `photos`.
         """
         self._named_rows()
-        least = self.known and self.known.threshold(USUAL_LOSS)
+        least = self.known.threshold(USUAL_LOSS) if self.known else None
         asked = Request(with_preprocessing, int8, known=self.known, unknown_below=least)
         asked = asked.with_photos(photos, self.labelled)
         return export(self.model, Path(path).expanduser(), format, overwrite, self.files(), asked)
