@@ -55,6 +55,11 @@ nav:
       - data.md
       - tasks.md
       - inference.md
+      - export.md
+      - wrong-labels.md
+      - sorting.md
+      - new-classes.md
+      - heatmaps.md
       - outputs.md
       - models.md
       - transformers.md

@@ -11,6 +11,8 @@ from cvfinetune.kernels._backends import backend_for
 from cvfinetune.kernels._fixed_weights import kept_for
 from cvfinetune.kernels._nodes import Arrays, needs_gradient
 from cvfinetune.kernels._protocol import Array
+from cvfinetune.kernels._replays import is_hooked
+from cvfinetune.kernels._rounded import outline
 from cvfinetune.kernels._transformer_nodes import Projection
 
 
@@ -29,12 +31,11 @@ class AdaptedLinear(Linear):
 
     def project(self, x: Any, scale: Any, residual: Any) -> chainer.Variable | None:
         """scale * self(x) + residual in one node, or None where that would not do."""
-        hooked = "forward" in vars(self) or self.local_link_hooks or chainer._get_link_hooks()
-        return None if hooked else self._fused(x, scale, residual, narrow=residual is None)
+        return None if is_hooked(self) else self._fused(x, scale, residual, narrow=residual is None)
 
     def _fused(self, x: Any, scale: Any, residual: Any, narrow: bool) -> chainer.Variable | None:
         w, b, up = self.W, self.b, self.lora_B
-        backend = backend_for("project", *map(chainer.as_array, (x, w, b, scale, residual)))
+        backend = backend_for("project", *map(outline, (x, w, b, scale, residual)))
         if backend is None:
             return None
         is_trained = needs_gradient(scale, *self.params())
@@ -63,7 +64,7 @@ class _AdaptedProjection(Projection):
         if "merged" not in kept:
             kept["merged"] = kernels.project(self.up, self.down, residual=arrays["w"])
         y = super().compute(**arrays | {"w": kept["merged"]})
-        if self.x is None and self.wanted & {"down", "up"}:
+        if self.wanted & {"down", "up"} and self.x is None:
             self.x = kernels.factor(arrays["x"])
         return y
 

@@ -1,5 +1,6 @@
 """oneDNN's C API through ctypes. Names and numbers are those of dnnl.h and dnnl_types.h."""
 
+import contextlib
 import ctypes
 import functools
 import importlib.metadata
@@ -8,12 +9,14 @@ import threading
 import weakref
 from collections.abc import Callable
 from ctypes import byref, c_float, c_int, c_int64, c_size_t, c_void_p
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from cvfinetune.kernels._buffers import empty
+from cvfinetune.kernels._rounded import BFLOAT16
 from cvfinetune.kernels._threads import thread_count
-from cvfinetune.kernels.onednn._buffers import empty
 
 TRAINING, INFERENCE, BACKWARD = 64, 96, 128
 DIRECT, RELU_FROM_OUTPUT, MAX_POOLING, ADD, MULTIPLY = 1, 0x100, 0x1FF, 0x1FFF0, 0x1FFF1
@@ -38,28 +41,42 @@ _ARGUMENTS = {
     "diff_weights": 161,
     "diff_scale": 255,
     "diff_shift": 256,
+    "src_scale": 4096 | 1,
+    "weights_scale": 4096 | 33,
+    **{f"operand{n}": (n + 1) * 32768 | 2 for n in range(4)},  # of the nth post-operation
 }
+FLOAT32, INT8, UINT8 = map(np.dtype, (np.float32, np.int8, np.uint8))
+_TYPES = {BFLOAT16: 2, FLOAT32: 3, INT8: 5, UINT8: 6}
+_WHEELS = {"onednn-cpu-gomp": "libdnnl.so.3", "onednn-cpu-vcomp": "dnnl.dll"}
 _ISAS = {0x27: "AVX-512", 0x7: "AVX2", 0x3: "AVX", 0x1: "SSE4.1"}
 _CPU = _IN_ORDER = _ANY_FORMAT = _OWN_SCRATCHPAD = _OUT_OF_MEMORY = 1
-_BFLOAT16, _FLOAT32, _QUERY_ARGUMENT = 2, 3, 255
-_AVX512_BF16 = 0xE7
+_QUERY_ARGUMENT, _QUERY_IMPLEMENTATION = 255, 8
 
 
 class _Argument(ctypes.Structure):
     _fields_ = (("index", c_int), ("memory", c_void_p))
 
 
+def _installed() -> Path:
+    for wheel, name in _WHEELS.items():
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            for file in (
+                each for each in importlib.metadata.files(wheel) or [] if each.name == name
+            ):
+                return Path(str(file.locate())).absolute()
+    raise OSError(f"neither {' nor '.join(_WHEELS)} is installed")
+
+
 class _Library:
     def __init__(self) -> None:
-        files = importlib.metadata.files("onednn-cpu-gomp") or []
-        paths = [str(file.locate()) for file in files if file.name == "libdnnl.so.3"]
-        if not paths:
-            raise OSError("onednn-cpu-gomp lacks libdnnl.so.3")
         # libgomp reads this as it loads. By default its threads spin for milliseconds, which
         # can halve the speed when other processes, such as the loader's, want the same cores.
         if "OMP_WAIT_POLICY" not in os.environ:
             os.environ.setdefault("GOMP_SPINCOUNT", "5000")
-        self.c = ctypes.CDLL(paths[0])
+        self.file = _installed()
+        self.c = ctypes.CDLL(str(self.file))
+        # On Windows, a library does not offer the names of those that it depends on.
+        self.openmp = self.c if hasattr(self.c, "omp_set_num_threads") else ctypes.CDLL("vcomp140")
         self.c.dnnl_version.restype = ctypes.POINTER(c_int)
         self.c.dnnl_status2str.restype = ctypes.c_char_p
         self.c.dnnl_primitive_desc_query_md.restype = c_void_p
@@ -72,7 +89,8 @@ class _Library:
         self.scratch = empty((0,))
         self.lock = threading.Lock()  # threads share the primitives, stream and scratch memory
         self.forked = False
-        os.register_at_fork(after_in_child=self._after_fork)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._after_fork)
 
     def _after_fork(self) -> None:
         self.lock, self.forked = threading.Lock(), True
@@ -92,11 +110,6 @@ def version() -> str:
     isa = c.dnnl_get_effective_cpu_isa()
     name = next((name for bits, name in _ISAS.items() if isa & bits == bits), "generic")
     return f"oneDNN {major}.{minor} ({name})"
-
-
-def has_bfloat16() -> bool:
-    """In hardware. oneDNN's emulation is slower than float32."""
-    return library().c.dnnl_get_effective_cpu_isa() & _AVX512_BF16 == _AVX512_BF16
 
 
 def _check(status: int, what: str) -> None:
@@ -119,30 +132,25 @@ def _create(kind: str, function: str, *arguments: Any) -> c_void_p:
 
 
 class Layout(NamedTuple):
-    """A float32 tensor's shape, and its strides in elements. With none, oneDNN chooses."""
+    """A tensor's shape, and its strides in elements. With none, oneDNN chooses."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...] | None = None
+    dtype: np.dtype = FLOAT32
 
     @classmethod
     def of(cls, array: np.ndarray) -> "Layout":
-        return _layout(array.shape, array.strides)
-
-
-class Bfloat16(NamedTuple):
-    """A layout whose elements are bfloat16."""
-
-    layout: Layout
+        return _layout(array.shape, array.strides, array.dtype)
 
 
 @functools.lru_cache(maxsize=4096)
-def _layout(shape: tuple[int, ...], byte_strides: tuple[int, ...]) -> Layout:
+def _layout(shape: tuple[int, ...], byte_strides: tuple[int, ...], dtype: np.dtype) -> Layout:
     strides, span = [], 1
     for size, stride in zip(shape[::-1], byte_strides[::-1], strict=True):
         # NumPy leaves the stride of an axis of one element arbitrary. oneDNN reads meaning into it.
-        strides.append(span if size == 1 else stride // 4)
+        strides.append(span if size == 1 else stride // dtype.itemsize)
         span = size * strides[-1]
-    return Layout(shape, tuple(strides[::-1]))
+    return Layout(shape, tuple(strides[::-1]), dtype)
 
 
 class Chosen:
@@ -160,16 +168,14 @@ class Chosen:
         return isinstance(other, Chosen) and bool(equal(self.handle, other.handle))
 
 
-def _to_c(value: Any, dtype: int = _FLOAT32) -> Any:
+def _to_c(value: Any) -> Any:
     match value:
-        case Bfloat16(layout):
-            return _to_c(layout, _BFLOAT16)
-        case Layout(shape, None):
+        case Layout(shape, None, dtype):
             create = "memory_desc_create_with_tag"
-            return _create("memory_desc", create, len(shape), shape, dtype, _ANY_FORMAT)
-        case Layout(shape, strides):
+            return _create("memory_desc", create, len(shape), shape, _TYPES[dtype], _ANY_FORMAT)
+        case Layout(shape, strides, dtype):
             create = "memory_desc_create_with_strides"
-            return _create("memory_desc", create, len(shape), shape, dtype, strides)
+            return _create("memory_desc", create, len(shape), shape, _TYPES[dtype], strides)
         case Chosen() | Primitive():
             return value.handle
         case tuple():
@@ -179,15 +185,19 @@ def _to_c(value: Any, dtype: int = _FLOAT32) -> Any:
     return value
 
 
-def _attributes(then: tuple[str, ...]) -> c_void_p:
+def _attributes(then: tuple[Any, ...]) -> c_void_p:
     steps = _create("post_ops", "post_ops_create")
+    attributes = _create("primitive_attr", "primitive_attr_create")
     for step in then:
         match step:
             case "accumulate":
                 _call("post_ops_append_sum", steps, 1.0, 0, 0)
             case "relu":
                 _call("post_ops_append_eltwise", steps, RELU, *RELU_PARAMETERS)
-    attributes = _create("primitive_attr", "primitive_attr_create")
+            case ("eltwise" | "binary" as kind, *arguments):
+                _call(f"post_ops_append_{kind}", steps, *arguments)
+            case ("scales", argument, mask):
+                _call("primitive_attr_set_scales_mask", attributes, _ARGUMENTS[argument], mask)
     _call("primitive_attr_set_post_ops", attributes, steps)
     _call("primitive_attr_set_scratchpad_mode", attributes, _OWN_SCRATCHPAD)
     return attributes
@@ -203,13 +213,23 @@ class Primitive:
             arguments = (arguments[0], engine, arguments[1], engine)
         else:
             arguments = (engine, *arguments)
-        self._library.c.omp_set_num_threads(threads)
+        self._library.openmp.omp_set_num_threads(threads)
         create = f"{kind}_primitive_desc_create"
         self.handle = _create("primitive_desc", create, *arguments, _attributes(then))
         self._compiled: c_void_p | None = None
         self._layouts: dict[str, Chosen] = {}
         self._memories: dict[tuple[str, ...], tuple[list[c_void_p], Any]] = {}
         self._scratch_size = self.chosen("scratchpad").size
+
+    @functools.cached_property
+    def is_fast(self) -> bool:
+        """Whether it has a kernel of its own. The general ones take up to 1,000 times as long."""
+        return not self.implementation().startswith(("ref", "simple"))
+
+    def implementation(self) -> str:
+        name = ctypes.c_char_p()
+        _call("primitive_desc_query", self.handle, _QUERY_IMPLEMENTATION, 0, byref(name))
+        return (name.value or b"").decode()
 
     def chosen(self, argument: str) -> Chosen:
         if argument not in self._layouts:
@@ -218,11 +238,15 @@ class Primitive:
             self._layouts[argument] = Chosen(c_void_p(layout))
         return self._layouts[argument]
 
-    def _bind(self, names: tuple[str, ...]) -> tuple[list[c_void_p], Any]:
+    def _bind(self, arrays: dict[str, np.ndarray]) -> tuple[list[c_void_p], Any]:
         if self._compiled is None:
             self._compiled = _create("primitive", "primitive_create", self.handle)
-        engine = self._library.engine
-        memories = [_create("memory", "memory_create", self.chosen(n), engine, None) for n in names]
+        engine, names = self._library.engine, tuple(arrays)
+        layouts = [
+            Layout.of(array) if name in ("src_scale", "weights_scale") else self.chosen(name)
+            for name, array in arrays.items()
+        ]
+        memories = [_create("memory", "memory_create", each, engine, None) for each in layouts]
         pairs = map(_Argument, [_ARGUMENTS[name] for name in names], memories)
         self._memories[names] = memories, (_Argument * len(names))(*pairs)
         return self._memories[names]
@@ -236,8 +260,10 @@ class Primitive:
                     shared.scratch = empty((self._scratch_size,))
                 given["scratchpad"] = shared.scratch
             names = tuple(given)
-            c.omp_set_num_threads(self._threads)  # OpenMP keeps this for each calling thread
-            memories, arguments = self._memories.get(names) or self._bind(names)
+            shared.openmp.omp_set_num_threads(
+                self._threads
+            )  # OpenMP keeps this for each calling thread
+            memories, arguments = self._memories.get(names) or self._bind(given)
             for memory, array in zip(memories, given.values(), strict=True):
                 c.dnnl_memory_set_data_handle(memory, array.ctypes.data)
             status = c.dnnl_primitive_execute(self._compiled, shared.stream, len(names), arguments)
@@ -247,9 +273,10 @@ class Primitive:
 _cached: Callable[..., Primitive] = functools.lru_cache(maxsize=2048)(Primitive)
 
 
-def primitive(kind: str, *arguments: Any, then: tuple[str, ...] = ()) -> Primitive:
+def primitive(kind: str, *arguments: Any, then: tuple[Any, ...] = ()) -> Primitive:
     """The result of dnnl_<kind>_primitive_desc_create, less its engine and attributes.
 
-    `then` lists post-operations: "accumulate" adds to the destination, and "relu".
+    `then` lists post-operations: "accumulate" adds to the destination, "relu", and "eltwise" or
+    "binary" in a tuple with their arguments. ("scales", argument, mask) announces scales.
     """
     return _cached(threads(), kind, arguments, then)

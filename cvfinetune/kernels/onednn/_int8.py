@@ -1,0 +1,178 @@
+"""Frozen layers in 8-bit integers.
+
+Weights have a scale for each output channel. Inputs get theirs as they come, one for each token
+or image. So nothing is calibrated, and no result depends on the rest of its batch.
+
+Without VNNI, inputs are unsigned and weights have 7 bits, since 2 * 255 * 63 still fits into 16.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from cvfinetune.kernels._buffers import empty
+from cvfinetune.kernels._host_images import empty_image, nhwc
+from cvfinetune.kernels._protocol import Window
+from cvfinetune.kernels._rounded import widened
+from cvfinetune.kernels.onednn import _direct
+from cvfinetune.kernels.onednn._arrays import arrange
+from cvfinetune.kernels.onednn._library import (
+    ADD,
+    FLOAT32,
+    INT8,
+    MULTIPLY,
+    UINT8,
+    Layout,
+    primitive,
+)
+from cvfinetune.kernels.onednn._precisions import has_vnni
+
+_TINY = np.float32(1e-30)  # in place of a step of zero
+_FEWEST_INPUTS = 32  # of a sum. With fewer, the rounding costs more time than it saves.
+_POINTWISE = Window((1, 1), (1, 1), (0, 0))
+_LINEAR, _MIDDLE = 0x26, 128.0
+_ROWS_AT_ONCE = 320  # their results are still in the cache when they are scaled
+
+
+def suits(inputs: int, groups: int = 1) -> bool:
+    return groups == 1 and inputs >= _FEWEST_INPUTS
+
+
+def _extents(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's largest magnitude, or NaN if it has one, and whether it has a negative number.
+
+    As signed integers, the bits of floats rank the positive ones. As unsigned, negative ones lead.
+    """
+    width, flat = rows.itemsize, rows.reshape(-1)
+    starts, sign = np.arange(0, rows.size, rows.shape[1]), 1 << (8 * width - 1)
+    positive = np.maximum.reduceat(flat.view(f"i{width}"), starts)
+    negative = np.maximum.reduceat(flat.view(f"u{width}"), starts)
+    largest = np.maximum(positive, (negative & (sign - 1)).view(positive.dtype)).view(rows.dtype)
+    return widened(largest), negative > sign
+
+
+def _divided(rows: np.ndarray, steps: np.ndarray, dtype: np.dtype, plus: float = 0) -> np.ndarray:
+    whole, factors = empty(rows.shape, dtype), (1 / steps)[:, None]
+    layouts = map(Layout.of, (rows, factors, whole))
+    then = (("eltwise", _LINEAR, 1.0, plus),) if plus else ()
+    primitive("binary", MULTIPLY, *layouts, then=then)(src=rows, src1=factors, dst=whole)
+    return whole
+
+
+def _steps(rows: np.ndarray, largest: int) -> np.ndarray:
+    return np.maximum(_extents(rows)[0] / largest, _TINY)
+
+
+def _quantized(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    steps = _steps(rows, 127 if has_vnni() else 63)
+    return _divided(rows, steps, INT8), steps
+
+
+def project(
+    x: np.ndarray,
+    w: np.ndarray,
+    b: np.ndarray | None,
+    residual: np.ndarray | None,
+    kept: dict[Any, Any],
+    dtype: np.dtype,
+    then: tuple[Any, ...],
+) -> np.ndarray:
+    """then(x @ w + b) + residual. Only a stack of matrices takes a factor for each row."""
+    y = empty((len(x), w.shape[1]), dtype)
+    if not has_vnni():
+        parts = -(-len(x) // _ROWS_AT_ONCE)
+        for start in range(0, len(x), size := -(-len(x) // parts)):
+            rows = slice(start, start + size)
+            added = None if residual is None else residual[rows]
+            _project_unsigned(x[rows], w, b, added, kept, y[rows], then)
+        return y
+    whole, steps = _quantized(x)
+    after, operands = _post_operations(
+        (MULTIPLY, steps[None, :, None]),
+        b is not None and (ADD, b[None, None]),
+        *then,
+        residual is not None and (ADD, residual[None]),
+    )
+    layouts = Layout.of(whole[None]), Layout((1, *w.shape), None, INT8), None, Layout.of(y[None])
+    product = primitive("matmul", *layouts, then=(("scales", "weights", 1 << 2), *after))
+    if (layout := product.chosen("weights")) not in kept:
+        columns, scales = _quantized(np.ascontiguousarray(w.T))
+        kept[layout] = arrange(np.ascontiguousarray(columns.T)[None], layout), scales
+    weights, scales = kept[layout]
+    product(src=whole, weights=weights, weights_scale=scales, dst=y, **operands)
+    return y
+
+
+def _post_operations(*steps: Any) -> tuple[tuple[Any, ...], dict[str, np.ndarray]]:
+    """With their operands by name. A step is (ADD or MULTIPLY, array), an "eltwise", or False."""
+    after, operands = [], {}
+    for index, step in enumerate(filter(None, steps)):
+        if step[0] == "eltwise":
+            after.append(step)
+        else:
+            after.append(("binary", step[0], Layout.of(step[1])))
+            operands[f"operand{index}"] = step[1]
+    return tuple(after), operands
+
+
+def _project_unsigned(
+    x: np.ndarray,
+    w: np.ndarray,
+    b: np.ndarray | None,
+    residual: np.ndarray | None,
+    kept: dict[Any, Any],
+    y: np.ndarray,
+    then: tuple[Any, ...],
+) -> None:
+    """As a pointwise convolution, since only that keeps its weights packed on AVX2."""
+    shapes = (1, len(w), len(x), 1), (1, w.shape[1], len(x), 1)
+    types, scaled = (UINT8, INT8, FLOAT32), (("scales", "weights", 1),)
+    product = _direct.forward(*shapes, _POINTWISE, True, types, scaled)
+    if (layout := product.chosen("weights")) not in kept:
+        columns, scales = _quantized(np.ascontiguousarray(w.T))
+        of_middle = columns.sum(1).astype(np.float32) * scales * -_MIDDLE
+        kept[layout] = arrange(columns[:, :, None, None], layout), scales, of_middle
+    (weights, scales, of_middle), steps = kept[layout], _steps(x, 127)
+    whole = _divided(x, steps, UINT8, _MIDDLE)
+    product(src=whole, weights=weights, weights_scale=scales, bias=of_middle, dst=y)
+    after, operands = _post_operations(
+        b is not None and (ADD, b[None]), *then, residual is not None and (ADD, residual)
+    )
+    layouts = map(Layout.of, (y, steps[:, None], y))
+    primitive("binary", MULTIPLY, *layouts, then=after)(src=y, src1=steps, dst=y, **operands)
+
+
+def convolve(
+    x: np.ndarray,
+    w: np.ndarray,
+    b: np.ndarray | None,
+    window: Window,
+    residual: np.ndarray | None,
+    relu: bool,
+    kept: dict[Any, Any],
+) -> np.ndarray | None:
+    """An image with no negative number, as after a ReLU, gets all 255 steps. Others need VNNI."""
+    y = empty_image((len(x), len(w), *window.output_size(x.shape)), x.dtype)
+    rows, shapes = nhwc(x).reshape(len(x), 1, -1), (x[:1].shape, y[:1].shape)
+    then = ("scales", "src", 0), ("scales", "weights", 1), *_direct.ending(y[:1], residual, relu)
+    for index, row in enumerate(rows):
+        largest, (is_signed,) = _extents(row)
+        if is_signed and not has_vnni():
+            return None
+        dtype, step = INT8 if is_signed else UINT8, largest / (127 if is_signed else 255)
+        forward = _direct.forward(*shapes, window, b is not None, (dtype, INT8, y.dtype), then)
+        if (layout := forward.chosen("weights")) not in kept:
+            filters, scales = _quantized(w.reshape(len(w), -1))
+            kept[layout] = arrange(filters.reshape(w.shape), layout), scales
+        weights, scales = kept[layout]
+        step = np.maximum(step, _TINY)
+        forward(
+            src=_divided(row, step, dtype),
+            src_scale=step,
+            weights=weights,
+            weights_scale=scales,
+            bias=b,
+            operand0=None if residual is None else residual[index],
+            dst=y[index],
+        )
+    return y
