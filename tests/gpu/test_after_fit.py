@@ -11,10 +11,9 @@ from cvfinetune.cli import main
 from cvfinetune.inference import Predictor
 from tests.models.test_libraries import load, write
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
 
-@pytest.mark.slow
 def test_the_loop_gives_what_it_does_on_the_cpu(album, gpu):
     album.colours(red=12, green=12, blue=8)
     Path("photos/red/0.png").rename("photos/green/wrong.png")
