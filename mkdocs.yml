@@ -55,6 +55,7 @@ nav:
       - data.md
       - tasks.md
       - inference.md
+      - export.md
       - wrong-labels.md
       - sorting.md
       - new-classes.md

@@ -34,6 +34,7 @@ from cvfinetune.features import Known
 from cvfinetune.inference import _scored
 from cvfinetune.inference._explain import Heatmap, heatmap_of, names_by_row
 from cvfinetune.inference._export import export
+from cvfinetune.inference._export_request import Agreement, Request
 from cvfinetune.inference._out_of_fold import OUT_OF_FOLD, out_of_fold
 from cvfinetune.models import Model, infer
 from cvfinetune.options import advises_keywords, advising, in_keywords
@@ -56,6 +57,7 @@ class Predictor:
         model: The Chainer model.
         classifier: The classifier around it, if `load` was given a `classifier_cls`.
         known: What `fit` stored of its photos, by which unknown ones are told. Otherwise None.
+        precision: That of its predictions. None leaves it to `kernels.using_precision`.
 
     Examples:
         >>> from cvfinetune.models import ModelFactory
@@ -70,6 +72,7 @@ class Predictor:
         self.model = model
         self.classifier: Any = None
         self.known: Known | None = None
+        self.precision: str | None = None
         self._source = model.model_type
         self._run: Run | None = None
         self._has_head = True
@@ -240,6 +243,8 @@ class Predictor:
         check_found(paths)
         advice = " Replace it, or pass --skip_bad_images."
         stored = out_of_fold(self._run, self.model, photos)
+        if stored and self.precision not in (None, "fp32"):
+            _logger.warning("--precision has no effect on stored scores. Name other photos.")
         fresh = [path for path in paths if path not in stored]
         computed = self._outputs(fresh, skip_bad=skip_bad, advice=advice)
         outputs = itertools.chain(((p, stored[p]) for p in paths if p in stored), computed)
@@ -261,20 +266,34 @@ class Predictor:
 
     @advises_keywords()
     def export(
-        self, path: str | os.PathLike[str], *, format: str = "onnx", overwrite: bool = False
-    ) -> float:
+        self,
+        path: str | os.PathLike[str],
+        *,
+        format: str = "onnx",
+        overwrite: bool = False,
+        with_preprocessing: bool = False,
+        int8: bool = False,
+        photos: Any = None,
+    ) -> Agreement:
         """Write the model for other programs.
 
         Args:
             path: A file for "onnx", and a folder for "hub".
             format: "onnx", or "hub" for the library that the backbone came from.
             overwrite: Whether files that are no earlier export may be replaced.
+            with_preprocessing: Whether the file takes an image of any size, and gives answers.
+            int8: Whether its weights have 8 bits.
+            photos: Files, folders or a CSV to calibrate and check it on, if not the run's own.
 
         Returns:
-            For ONNX, onnxruntime's largest deviation, over the largest output. Otherwise 0.
+            A float: for ONNX, onnxruntime's largest deviation, over the largest output, and
+                otherwise 0. Its `changed` counts the answers that differ on its `photos`.
         """
         self._named_rows()
-        return export(self.model, Path(path).expanduser(), format, overwrite, self.files())
+        least = self.known.threshold(USUAL_LOSS) if self.known else None
+        asked = Request(with_preprocessing, int8, known=self.known, unknown_below=least)
+        asked = asked.with_photos(photos, self.labelled)
+        return export(self.model, Path(path).expanduser(), format, overwrite, self.files(), asked)
 
     def labelled(
         self, photos: Any, label_separator: str | None = None, **choices: Any
@@ -323,6 +342,10 @@ class Predictor:
         # In a context of its own, the promise does not reach the code that runs between yields.
         context, promise = contextvars.copy_context(), contextlib.ExitStack()
         context.run(promise.enter_context, kernels.fixed_weights())
+        if self.precision:
+            context.run(
+                promise.enter_context, kernels.using_precision(self.precision, self.model.xp)
+            )
         with decoding_threads() as threads:
             try:
                 while batch := list(itertools.islice(images, size)):
