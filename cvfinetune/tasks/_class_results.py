@@ -173,10 +173,9 @@ class Evaluation(Results):
             )
             for o in sorted(mistakes, key=lambda o: o.label_probability)[:_MOST_PHOTOS]
         ]
-        text = (
-            f"The {len(photos)} of {len(mistakes):,} mistakes in which the true class got the "
-            "lowest probability. Wrong labels show up here."
-        )
+        text = "First come those in which the true class got the lowest probability."
+        if len(photos) < len(mistakes):
+            text = f"These are {len(photos)} of {len(mistakes):,}. {text}"
         return [Gallery("Worst mistakes", text, photos)]
 
     def rows(self) -> Iterator[Sequence[Any]]:

@@ -61,13 +61,20 @@ class Heads:
         self._centre = features.mean(0)
         features -= self._centre
         self._features, width = features, features.shape[1]
-        self._covariance = np.zeros((width, width))
+        trust = np.resize(model.feature_weights, width)  # a head may be tried without the maxima
+        # The best head lies in the span of the photos, and a small one is far quicker to whiten.
+        self._axes = None
+        if 2 * len(features) < width:
+            self._axes = np.linalg.qr((features * trust).T)[0].T * trust
+        size, squares = width if self._axes is None else len(self._axes), 0.0
+        self._covariance = np.zeros((size, size))
         for start in range(0, len(targets), _ROWS_AT_ONCE):
             noise = self._noise(slice(start, start + _ROWS_AT_ONCE))
+            squares += float(np.square(noise).sum(dtype=np.float64))
+            noise = noise if self._axes is None else noise @ self._axes.T
             self._covariance += noise.T @ noise / len(targets)
-        variance = self._covariance.trace() / width + self._least_variance() + 1e-12
-        trust = np.resize(model.feature_weights, width)  # a head may be tried without the maxima
-        self._prior = variance / np.square(trust)
+        variance = squares / len(targets) / width + self._least_variance() + 1e-12
+        self._prior = variance / (np.square(trust) if self._axes is None else np.ones(size))
         self._whitenings: dict[float, np.ndarray] = {}
 
     def solved(self, regularisation: Regularisation) -> Head:
@@ -105,8 +112,9 @@ class Heads:
     def _whitening(self, shrinkage: float) -> np.ndarray:
         if shrinkage not in self._whitenings:
             covariance = (1 - shrinkage) * self._covariance + shrinkage * np.diag(self._prior)
-            root = np.linalg.cholesky(covariance)
-            self._whitenings[shrinkage] = np.linalg.inv(root).astype(np.float32)
+            whiten = np.linalg.inv(np.linalg.cholesky(covariance))
+            whiten = whiten if self._axes is None else whiten @ self._axes
+            self._whitenings[shrinkage] = whiten.astype(np.float32)
         return self._whitenings[shrinkage]
 
     def _uncentred(self, w: np.ndarray, b: np.ndarray) -> Head:

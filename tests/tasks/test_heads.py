@@ -70,3 +70,15 @@ def test_the_head_for_numbers(data):
     head = heads_for(Regression(), features, values).solved(Regularisation(0, 60))
     theirs = Ridge(alpha=30).fit(x := whitened(features), values)  # its loss is not halved either
     np.testing.assert_allclose(head(features), theirs.predict(x), atol=3e-2)
+
+
+def test_few_photos_give_the_head_that_their_repeats_do(data):
+    """Only the few are solved within their span."""
+    features, labels = data[0][[0, 150, 199]], data[1][[0, 150, 199]]
+    few, repeated = (
+        heads_for(Classification(), features.repeat(n, 0), labels.repeat(n)).solved(
+            Regularisation(0.7, 30 * n)
+        )
+        for n in (1, 4)
+    )
+    np.testing.assert_allclose(few.W, repeated.W, rtol=1e-3, atol=1e-4)
