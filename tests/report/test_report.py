@@ -12,7 +12,7 @@ from PIL import Image
 
 from cvfinetune.inference import Evaluation
 from cvfinetune.report import write_report
-from cvfinetune.tasks import Outcome
+from cvfinetune.tasks import Classification, Doubt, LabelReview, Outcome
 
 MARKUP = [
     "<script>document.title='run'</script>",
@@ -23,7 +23,8 @@ MARKUP = [
 NAMES = [*MARKUP, *(f"{n:03}.Black_footed_Albatross" for n in range(196))]
 
 # The report allows no script, so a page around it does the looking.
-PROBE = """<iframe src="report.html" width="1200" height="800"></iframe><pre></pre><script>
+PROBE = """<iframe src="report.html" width="1200" height="800"></iframe>
+<iframe src="report.html" width="390" height="800"></iframe><pre></pre><script>
 onload = () => {
   const page = frames[0].document, all = (selector) => [...page.querySelectorAll(selector)];
   const box = (element) => element.getBoundingClientRect();
@@ -38,13 +39,14 @@ onload = () => {
     rows: labels("rows").map((label) => label.textContent),
     columns: labels("columns").map((label) => label.textContent),
     firstPair: all("#pairs td").slice(0, 3).map((td) => td.textContent),
-    captions: all("figcaption").map((caption) => caption.textContent),
+    captions: all("#mistakes figcaption").map((caption) => caption.textContent),
     images: all("img").map((image) => image.naturalWidth),
     overview: all("#overview rect").length,
     sizes: [parseFloat(frames[0].getComputedStyle(cell).fontSize), width, height],
     cell: cell.title,
     headers: [under(corner.right - 9, y + height / 2), under(x + width / 2, corner.bottom - 9)],
-    overflows: page.documentElement.scrollWidth > page.documentElement.clientWidth,
+    overflows: [0, 1].map((n) => frames[n].document.documentElement)
+      .some((root) => root.scrollWidth > root.clientWidth),
   });
 };
 </script>"""
@@ -58,7 +60,10 @@ def evaluation_in(folder):
     outcomes += [Outcome(path, MARKUP[1], MARKUP[2], 0.6, 0.3, True)] * 2
     outcomes.append(Outcome(str(folder / "gone.png"), NAMES[9], None, 0.6, 0.01, True))
     log = [{"epoch": n, "main/loss": 1 / n, "val/main/accuracy": n / 9} for n in (1, 2)]
-    return Evaluation(*MARKUP[:3], NAMES, outcomes, {MARKUP[0]: 1}, [MARKUP[1]], log)
+    doubts = [Doubt(path, MARKUP[0], "long" * 30, 0.9, True)]
+    review = LabelReview(doubts, {MARKUP[0]: [path]}, [[(path, MARKUP[1]), (path, MARKUP[2])]])
+    more = {"task": Classification(), "review": review}
+    return Evaluation(*MARKUP[:3], NAMES, outcomes, {MARKUP[0]: 1}, [MARKUP[1]], log, **more)
 
 
 def look_at(folder):
@@ -85,7 +90,7 @@ def test_200_classes_with_markup_in_a_browser(tmp_path):
     assert seen["firstPair"] == [MARKUP[1], MARKUP[2], "2"]
     assert seen["captions"][0].startswith(MARKUP[0])
     assert seen["captions"][0].endswith("&lt;i&gt; 'x'.png")
-    assert len(seen["images"]) == 3 + 47  # the plots, and the mistakes whose file is still there
+    assert len(seen["images"]) == 3 + 3 + 47  # plots, doubts, and mistakes whose file is there
     assert all(seen["images"])
     assert seen["overview"] == 402
     assert min(seen["sizes"]) >= 12
@@ -107,3 +112,14 @@ def test_no_mistakes_and_no_log(tmp_path):
     page = (tmp_path / "report.html").read_text()
     assert "No mistakes" in page
     assert page.count("<img") == 1  # accuracy against the share answered
+
+
+def test_the_verdict_gives_an_interval_and_the_classes_that_need_photos():
+    pairs = [("a", "a")] * 14 + [("b", "b")] * 4 + [("b", "a")] * 4 + [("c", "c")] * 6
+    outcomes = [Outcome("x.png", *pair, 0.9, 0.9, True) for pair in pairs]
+    learnt = {"a": 50, "b": 50, "c": 4}
+    evaluation = Evaluation("m", "w", "p", list("abc"), outcomes, log=[{}], learnt=learnt)
+    assert str(evaluation).splitlines()[:2] == [
+        "Right on 24 of 28 photos that it had not seen; expect 69% to 94%.",
+        "These classes need more photos: b (right on 4 of 8), c (learnt from only 4).",
+    ]
