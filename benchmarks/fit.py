@@ -25,7 +25,7 @@ def main():
     parser.add_argument("train", help="class folders, or a CSV of path and label")
     parser.add_argument("test", help="likewise")
     parser.add_argument("--task", default="classification", help="others only time the script")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
+    parser.add_argument("--seeds", type=int, nargs="*", default=[0, 1])
     parser.add_argument("--whole_frame", action="store_true", help="the script does not crop")
     parser.add_argument("--keep", metavar="FOLDER", help="for the runs")
     parser.add_argument(
