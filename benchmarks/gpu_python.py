@@ -6,6 +6,7 @@ The emulator computes nothing here, but its own Python is in the times, in place
 """
 
 import statistics
+import time
 import timeit
 
 import chainer
@@ -22,7 +23,9 @@ def milliseconds(model, contestant):
     with emulator.dry(), kernels.using_precision("mixed", device.xp):
         step = stepper(job, device)
         timeit.timeit(step, number=5)
-        return 1000 * statistics.median(timeit.repeat(step, number=1, repeat=50))
+        return 1000 * statistics.median(
+            timeit.repeat(step, timer=time.process_time, number=1, repeat=30)
+        )
 
 
 print(f"{processor()}\n\n| model | replayed, ms | --no_graph, ms |\n|---|--:|--:|")
