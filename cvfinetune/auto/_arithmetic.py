@@ -15,6 +15,7 @@ from cvfinetune.options import FitOptions
 
 _SAMPLE = 16
 _FEWEST_PHOTOS = 200  # with fewer, the sample takes longer than int8 saves
+_FEWEST_WEIGHTS = 10**7  # narrow convolutions spend on rounding what their products save
 _MOST_NOISE = 0.02  # of the variance of the features from photo to photo
 
 
@@ -50,12 +51,10 @@ def _resumed(asked: FitOptions, record: Record, foreign: Sequence[str]) -> str:
 
 
 def _gains_from_int8(model: Model, n_photos: int) -> bool:
-    """Told without a clock, so that the same photos give the same model.
-
-    Convolutions spend on rounding their large inputs about what their products save.
-    """
+    """Told without a clock, so that the same photos give the same model."""
     is_transformer = any(has_tokens(model, stage.name) for stage in model.stages())
-    return is_transformer and n_photos >= _FEWEST_PHOTOS and has_int8(np)
+    is_wide = is_transformer or model.count_params() >= _FEWEST_WEIGHTS
+    return is_wide and n_photos >= _FEWEST_PHOTOS and has_int8(np)
 
 
 def _bears_int8(model: Model, paths: Sequence[Path]) -> bool:

@@ -35,7 +35,7 @@ from cvfinetune.options import FitOptions
 from cvfinetune.tasks import Classification, Head
 
 _logger = logging.getLogger(__name__)
-_SAME_PHOTO = 0.999  # the cosine between its features in two precisions is above this
+_SAME_PHOTO = 0.98  # the cosine between its features in int8 and in float32 is above this
 
 
 class Extension:
