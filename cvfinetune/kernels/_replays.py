@@ -71,14 +71,15 @@ def replayed(unit: Callable[_P, chainer.Variable]) -> Callable[_P, chainer.Varia
         named = (id(v) if isinstance(v, chainer.Variable | np.ndarray) else v for v in others)
         kept = kept_for(unit, selected_backend(), arithmetic(), tuple(options), *shapes, *named)
         if kept:
-            return _replay(inputs, *kept["replay"]) if kept["replay"][0] else unit(*args, **options)
+            return kept["replay"](inputs) if kept["replay"] else unit(*args, **options)
         token = notes.set(noted := Notes(inputs))
         try:
             y = unit(*args, **options)
         finally:
             notes.reset(token)
         if kept is not None:
-            kept["replay"] = noted.steps_to(y), y.requires_grad
+            steps = noted.steps_to(y)
+            kept["replay"] = steps and _replay(steps, y.requires_grad)
             kept["arguments"] = others  # or their ids could come to name others
         return y
 
@@ -93,10 +94,18 @@ def _may_replay(inputs: list[Any], others: list[Any]) -> bool:
     )
 
 
-def _replay(inputs: list[Any], steps: list[_Step], requires_grad: bool) -> chainer.Variable:
-    values = list(map(_rounded.reader(steps[0].state["backend"]), inputs))
-    for node_class, state, weights, places in steps:
-        node: Any = object.__new__(node_class)  # a node holds on to the arrays that it has seen
-        vars(node).update(state)
-        values.append(node.compute(**weights, **{n: values[i] for n, i in places.items()}))
-    return _rounded.variable(values[-1], requires_grad)
+def _replay(steps: list[_Step], requires_grad: bool) -> Callable[[list[Any]], chainer.Variable]:
+    def compute(*arrays: np.ndarray) -> np.ndarray:
+        values = list(arrays)
+        for node_class, state, weights, places in steps:
+            node: Any = object.__new__(node_class)  # a node holds on to the arrays that it has seen
+            vars(node).update(state)
+            values.append(node.compute(**weights, **{n: values[i] for n, i in places.items()}))
+        return values[-1]
+
+    backend = steps[0].state["backend"]
+    read, repeated = (
+        _rounded.reader(backend),
+        getattr(backend, "Repeated", functools.partial)(compute),
+    )
+    return lambda inputs: _rounded.variable(repeated(*map(read, inputs)), requires_grad)

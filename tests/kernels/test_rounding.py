@@ -100,11 +100,13 @@ def test_int8_is_as_near_on_a_processor_with_only_avx2():
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "int8"])
 @pytest.mark.parametrize("name", ["resnet", "vit"])
 def test_repeated_inference_gives_the_first_calls_bits(models, name, precision):
-    model, x = models[name], images(1, 3, 32, 32)
-    expected = features(model, -x, precision)
+    model, batches = models[name], images(6, 1, 3, 64, 64)
+    batches[-1, 0, 0, 0, 0] = np.nan
     with kernels.fixed_weights():
-        features(model, x, "fp32"), features(model, x, precision)
-        assert np.array_equal(features(model, -x, precision), expected)
+        features(model, batches[0], "fp32")
+        repeated = [features(model, x, precision) for x in batches]
+    for n in (-2, -1):
+        np.testing.assert_array_equal(repeated[n], features(model, batches[n], precision))
 
 
 def test_a_rounded_result_is_float32_to_chainers_functions():

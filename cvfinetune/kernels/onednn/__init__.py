@@ -38,6 +38,7 @@ from cvfinetune.kernels.onednn._precisions import (
     narrow_type,
     rounding,
 )
+from cvfinetune.kernels.onednn._tapes import Repeated
 from cvfinetune.kernels.onednn._tokens import (
     factor,
     layer_norm,

@@ -3,6 +3,8 @@
 Heads are strided views. In bfloat16 the softmax still reads float32.
 """
 
+import functools
+
 import numpy as np
 
 from cvfinetune.kernels._buffers import empty
@@ -18,10 +20,15 @@ def _softmax(scores: np.ndarray, weights: np.ndarray) -> Primitive:
     return primitive("softmax_forward", TRAINING, _SOFTMAX, *rows, 1)
 
 
+@functools.lru_cache(maxsize=64)
+def _as_array(scale: float) -> np.ndarray:
+    return np.array([scale], np.float32)
+
+
 def _scaled_product(a: np.ndarray, b: np.ndarray, out: np.ndarray, scale: float) -> None:
     layouts = Layout.of(a), Layout.of(b), None, Layout.of(out)
     product = primitive("matmul", *layouts, then=(("scales", "src", 0),))
-    product(src=a, src_scale=np.array([scale], np.float32), weights=b, dst=out)
+    product(src=a, src_scale=_as_array(scale), weights=b, dst=out)
 
 
 def attend(packed: np.ndarray, training: bool) -> tuple[np.ndarray, tuple[np.ndarray, ...]]:
@@ -31,11 +38,8 @@ def attend(packed: np.ndarray, training: bool) -> tuple[np.ndarray, tuple[np.nda
     kept = empty((n if training else 1, heads, length, length), packed.dtype)
     wide = empty(kept.shape[1:]) if packed.dtype == BFLOAT16 else None
     for index, (q, k, v) in enumerate(_by_head(packed)):
-        scores = weights = kept[index % len(kept)]
-        if wide is None:
-            matmul(np.multiply(q, size**-0.5, order="C"), k.mT, scores)
-        else:
-            _scaled_product(q, k.mT, scores := wide, size**-0.5)
+        weights = kept[index % len(kept)]
+        _scaled_product(q, k.mT, scores := weights if wide is None else wide, size**-0.5)
         _softmax(scores, weights)(src=scores, dst=weights)
         matmul(weights, v, y[index].swapaxes(0, 1))
     return y, (packed, kept, y)

@@ -18,6 +18,7 @@ from cvfinetune.kernels.onednn._library import (
     Layout,
     Primitive,
     primitive,
+    watched,
 )
 
 _ALGORITHMS = {  # each with its alpha and beta
@@ -55,6 +56,7 @@ def activate(x: np.ndarray, name: str) -> np.ndarray:
     algorithm = (RELU, *RELU_PARAMETERS) if name == "relu" else _ALGORITHMS[name]
     _forward(x, *algorithm)(src=x, dst=y)
     if name == "relu6":  # clipping loses NaN, which diverged weights put in every pixel
+        watched.set(None)  # a tape would not repeat this
         first = (..., 0, 0) if x.ndim == 4 else ...
         y[first][np.isnan(widened(x[first]))] = nan_in(y)
     return y

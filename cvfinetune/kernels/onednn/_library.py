@@ -8,6 +8,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
+from contextvars import ContextVar
 from ctypes import byref, c_float, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -216,7 +217,7 @@ class Primitive:
         self._library.openmp.omp_set_num_threads(threads)
         create = f"{kind}_primitive_desc_create"
         self.handle = _create("primitive_desc", create, *arguments, _attributes(then))
-        self._compiled: c_void_p | None = None
+        self.compiled: c_void_p | None = None
         self._layouts: dict[str, Chosen] = {}
         self._memories: dict[tuple[str, ...], tuple[list[c_void_p], Any]] = {}
         self._scratch_size = self.chosen("scratchpad").size
@@ -238,9 +239,10 @@ class Primitive:
             self._layouts[argument] = Chosen(c_void_p(layout))
         return self._layouts[argument]
 
-    def _bind(self, arrays: dict[str, np.ndarray]) -> tuple[list[c_void_p], Any]:
-        if self._compiled is None:
-            self._compiled = _create("primitive", "primitive_create", self.handle)
+    def bind(self, arrays: dict[str, np.ndarray]) -> tuple[list[c_void_p], Any]:
+        """A memory object for each argument, and the list of them that `execute` takes."""
+        if self.compiled is None:
+            self.compiled = _create("primitive", "primitive_create", self.handle)
         engine, names = self._library.engine, tuple(arrays)
         layouts = [
             Layout.of(array) if name in ("src_scale", "weights_scale") else self.chosen(name)
@@ -248,8 +250,7 @@ class Primitive:
         ]
         memories = [_create("memory", "memory_create", each, engine, None) for each in layouts]
         pairs = map(_Argument, [_ARGUMENTS[name] for name in names], memories)
-        self._memories[names] = memories, (_Argument * len(names))(*pairs)
-        return self._memories[names]
+        return memories, (_Argument * len(names))(*pairs)
 
     def __call__(self, **arrays: np.ndarray | None) -> None:
         given = {name: array for name, array in arrays.items() if array is not None}
@@ -263,11 +264,26 @@ class Primitive:
             shared.openmp.omp_set_num_threads(
                 self._threads
             )  # OpenMP keeps this for each calling thread
-            memories, arguments = self._memories.get(names) or self._bind(given)
+            if names not in self._memories:
+                self._memories[names] = self.bind(given)
+            memories, arguments = self._memories[names]
             for memory, array in zip(memories, given.values(), strict=True):
                 c.dnnl_memory_set_data_handle(memory, array.ctypes.data)
-            status = c.dnnl_primitive_execute(self._compiled, shared.stream, len(names), arguments)
-        _check(status, "dnnl_primitive_execute")
+            execute(self, arguments)
+        if (calls := watched.get()) is not None:
+            calls.append((self, given))
+
+
+watched: ContextVar[list[Any] | None] = ContextVar("watched_calls", default=None)
+
+
+def execute(primitive: Primitive, arguments: Any) -> None:
+    """The caller holds the library's lock."""
+    shared = library()
+    run = shared.c.dnnl_primitive_execute
+    _check(
+        run(primitive.compiled, shared.stream, len(arguments), arguments), "dnnl_primitive_execute"
+    )
 
 
 _cached: Callable[..., Primitive] = functools.lru_cache(maxsize=2048)(Primitive)

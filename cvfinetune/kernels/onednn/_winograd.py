@@ -113,7 +113,9 @@ def convolve(
     n, channels, height, width = x.shape
     tiling, out_channels = _tiling(height), w.shape[transposed]
     y = empty_image((n, out_channels, height, width))
-    bias = None if b is None else np.tile(b, (1, 1, 1, width))
+    if b is not None and ("bias", width) not in kept:
+        kept["bias", width] = np.tile(b, (1, 1, 1, width))
+    bias = kept.get(("bias", width))
     each = tiling.planes * len(tiling.inputs) * width * max(channels, out_channels)
     for part in batch_slices(n, each):
         planes = _to_planes(x[part], tiling.inputs)
