@@ -24,8 +24,8 @@ _ARRAY_MODULES = {"onednn": "numpy", "numpy": "numpy", "cudnn": "cupy"}
 _AUTOMATIC = {"numpy": "onednn", "cupy": "cudnn"}
 
 WITHOUT_GOMP = (
-    "The system lacks libgomp, so the fastest CPU kernels are off, and training takes up to "
-    "three times as long. Run `apt install libgomp1`, or `dnf install libgomp`."
+    "The system lacks libgomp, so the fastest CPU kernels are off, and training takes about "
+    "twice as long, or more. Run `apt install libgomp1`, or `dnf install libgomp`."
 )
 
 _logger = logging.getLogger(__name__)
