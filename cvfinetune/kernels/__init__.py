@@ -36,6 +36,7 @@ from cvfinetune.kernels._precision import (
     refuse_missing_precision,
     using_precision,
 )
+from cvfinetune.kernels._replays import replayed
 from cvfinetune.kernels._statistics import freeze_statistics, statistics_frozen, thawed_class
 from cvfinetune.kernels._threads import available_cores, available_threads, set_threads
 from cvfinetune.kernels._transformer import attention_unit, layer_norm, mlp_unit, resample_grid

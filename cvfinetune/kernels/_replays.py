@@ -89,8 +89,9 @@ def replayed(unit: Callable[_P, chainer.Variable]) -> Callable[_P, chainer.Varia
 def _may_replay(inputs: list[Any], others: list[Any]) -> bool:
     return (
         not (chainer.config.enable_backprop or chainer.config.train or is_observed())
+        and notes.get() is None  # a unit inside another becomes part of that one's notes
         and all(isinstance(_rounded.outline(x), np.ndarray) for x in inputs)
-        and not any(isinstance(link, chainer.Link) and is_hooked(link) for link in others)
+        and not any(any(map(is_hooked, v.links())) for v in others if isinstance(v, chainer.Link))
     )
 
 

@@ -65,13 +65,18 @@ class _Block(chainer.Chain):
             self.add_link(f"bn{n}", L.BatchNormalization(shape[1]))
 
     def forward(self, x: Any) -> Any:
-        shortcut = self._unit(self.depth + 1, x, relu=False) if self.projects else x
-        for n in range(1, self.depth):
-            x = self._unit(n, x)
-        return self._unit(self.depth, x, residual=shortcut, drop=self.drop_path)
+        return _through_block(x, self)
 
-    def _unit(self, n: int, x: Any, **options: Any) -> Any:
-        return kernels.conv_unit(x, self[f"conv{n}"], self[f"bn{n}"], **options)
+
+@kernels.replayed
+def _through_block(x: Any, block: _Block) -> Any:
+    def unit(n: int, x: Any, **options: Any) -> Any:
+        return kernels.conv_unit(x, block[f"conv{n}"], block[f"bn{n}"], **options)
+
+    shortcut = unit(block.depth + 1, x, relu=False) if block.projects else x
+    for n in range(1, block.depth):
+        x = unit(n, x)
+    return unit(block.depth, x, residual=shortcut, drop=block.drop_path)
 
 
 class _Blocks(chainer.Chain):

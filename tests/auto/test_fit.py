@@ -13,7 +13,8 @@ from cvfinetune.errors import UserError
 
 
 def test_a_folder_becomes_a_model_with_its_record(album, jobs, capsys):
-    model = album.fit(album.colours(), test=album.colours("new"))
+    # In bfloat16, where a processor has it, there would be time for a dearer trial.
+    model = album.fit(album.colours(), test=album.colours("new"), precision="fp32")
     run, printed = jobs.at("run"), capsys.readouterr().out
     record, scores = run.yaml("fit.yml"), run.yaml("evaluation.yml")
     assert [trial["name"] for trial in record["tried"]] == ["head", "from_high"]

@@ -173,3 +173,18 @@ def test_fit_predict_and_evaluate_take_int8(album, jobs, wide):
     assert len({Path(name, "predictions.csv").read_text() for name in shares}) == 2
     with pytest.raises(UserError, match="Did you mean 'int8'"):
         cvfinetune.load("run", precision="int9")
+
+
+def test_a_hook_that_comes_late_ends_the_repeating(models):
+    model, x, seen = copy.deepcopy(models["resnet"]), images(1, 3, 32, 32), []
+
+    class Spy(chainer.LinkHook):
+        def forward_preprocess(self, args):
+            seen.append(args.link.name)
+
+    with kernels.fixed_weights():
+        for _ in range(4):
+            infer(model, x)
+        model.res3.a.conv2.add_hook(Spy())
+        infer(model, x)
+    assert seen == ["conv2"]
