@@ -13,8 +13,7 @@ from cvfinetune.errors import UserError
 
 
 def test_a_folder_becomes_a_model_with_its_record(album, jobs, capsys):
-    # In bfloat16, where a processor has it, there would be time for a dearer trial.
-    model = album.fit(album.colours(), test=album.colours("new"), precision="fp32")
+    model = album.fit(album.colours(), test=album.colours("new"))
     run, printed = jobs.at("run"), capsys.readouterr().out
     record, scores = run.yaml("fit.yml"), run.yaml("evaluation.yml")
     assert [trial["name"] for trial in record["tried"]] == ["head", "from_high"]

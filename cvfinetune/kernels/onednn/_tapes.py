@@ -38,7 +38,8 @@ class Repeated:
             return self._tape.play(inputs)
         if self._is_settled or len(inputs[0]) > 1:
             return self._function(*inputs)
-        token = watched.set(calls := [])
+        calls: _Calls = []
+        token = watched.set(calls)
         try:
             y = self._function(*inputs)
             self._is_settled = watched.get() is None  # a kernel may object
