@@ -16,7 +16,7 @@ from cvfinetune.options import FitOptions
 _SAMPLE = 16
 _FEWEST_PHOTOS = 200  # with fewer, the sample takes longer than int8 saves
 _FEWEST_WEIGHTS = 10**7  # narrow convolutions spend on rounding what their products save
-_MOST_NOISE = 0.02  # of the variance of the features from photo to photo
+_MOST_NOISE = 0.01  # of the variance of the features from photo to photo
 
 
 def cpu_precision(

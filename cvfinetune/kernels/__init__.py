@@ -35,6 +35,7 @@ from cvfinetune.kernels._precision import (
     arithmetic,
     refuse_missing_precision,
     using_precision,
+    without_int8,
 )
 from cvfinetune.kernels._replays import replayed
 from cvfinetune.kernels._statistics import freeze_statistics, statistics_frozen, thawed_class

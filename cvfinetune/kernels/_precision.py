@@ -54,6 +54,17 @@ def using_precision(
         yield
 
 
+@contextlib.contextmanager
+def without_int8() -> Iterator[None]:
+    """For a layer that loses too much in it. It gets the arithmetic of those that are trained."""
+    how = arithmetic()
+    token = _selected.set(how._replace(precision="bf16") if how.precision == "int8" else how)
+    try:
+        yield
+    finally:
+        _selected.reset(token)
+
+
 def refuse_missing_precision(precision: str, gpu: int) -> None:
     """For the GPU of this id, or with -1 the CPU."""
     if precision not in _PRECISIONS:

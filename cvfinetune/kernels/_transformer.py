@@ -78,15 +78,23 @@ def mlp_unit(
         if then is not None:
             hidden = _rows(then(F.reshape(_half.widen(hidden), (*x.shape[:-1], -1))))
         shortcut = rows if residual is None else _rows(residual)
-        return _rejoin(hidden, down, scale, shortcut, x.shape, drop)
+        return _rejoin(
+            hidden, down, scale, shortcut, x.shape, drop, one_sided=not gated and then is None
+        )
 
 
 def _rejoin(
-    x: Any, link: chainer.Link, scale: Any, shortcut: Any, shape: tuple[int, ...], drop: float
+    x: Any,
+    link: chainer.Link,
+    scale: Any,
+    shortcut: Any,
+    shape: tuple[int, ...],
+    drop: float,
+    one_sided: bool = False,
 ) -> chainer.Variable:
     """A branch's last layer, and its sum with the shortcut."""
     if not drops(drop):
-        return _reshape(_project(x, link, scale, shortcut), shape)
+        return _reshape(_project(x, link, scale, shortcut, one_sided=one_sided), shape)
     branch = F.reshape(_half.widen(_project(x, link, scale)), shape)
     return drop_path(branch, drop) + F.reshape(shortcut, shape)
 
@@ -135,6 +143,7 @@ def _project(
     scale: Any = None,
     residual: Any = None,
     activation: str | None = None,
+    one_sided: bool = False,
 ) -> chainer.Variable:
     """scale * link(x) + residual, or else activation(link(x))"""
     y = None
@@ -147,7 +156,7 @@ def _project(
             w, b = (link.W, link.b) if scale is None else _scaled(link, scale, kept)
             is_frozen = hasattr(backend, "project_frozen") and not needs_gradient(x, w, b)
             fused = activation if is_frozen and activation in ACTIVATIONS else None
-            node = nodes.Projection(backend, kept, residual is None, fused)
+            node = nodes.Projection(backend, kept, residual is None, fused, one_sided)
             y = node.run(x=x, w=w, b=b, residual=residual)
             if fused:
                 return y

@@ -46,8 +46,12 @@ class TokenBackend(Protocol):
         kept: Any,
         narrow: bool,
         activation: str | None,
+        one_sided: bool,
     ) -> Array:
-        """Optional: `project` where no gradient is needed. It has a residual or an activation."""
+        """Optional: `project` where no gradient is needed. It has a residual or an activation.
+
+        A `one_sided` x comes from an activation, and reaches only a little below zero.
+        """
 
     def column_sums(self, x: Array) -> Array:
         """The sum of the rows."""
@@ -92,14 +96,20 @@ class Projection(_TokenNode):
     """x @ w.T + b + residual. An activation may follow only by way of `project_frozen`."""
 
     def __init__(
-        self, backend: Any, kept: dict[Any, Any] | None, narrow: bool, activation: str | None = None
+        self,
+        backend: Any,
+        kept: dict[Any, Any] | None,
+        narrow: bool,
+        activation: str | None = None,
+        one_sided: bool = False,
     ) -> None:
         super().__init__(backend)
         self.kept, self.is_narrow, self.activation = kept, narrow, activation
+        self.one_sided = one_sided
 
     def compute(self, x: Array, w: Array, b: Array = None, residual: Array = None) -> Array:
         if not self.wanted and hasattr(self.kernels, "project_frozen"):
-            how = self.kept, self.is_narrow, self.activation
+            how = self.kept, self.is_narrow, self.activation, self.one_sided
             return self.kernels.project_frozen(x, w.T, b, residual, *how)
         self.x_is_narrow = x.itemsize == 2
         x, w = self.kernels.factor(x), self.kernels.factor(w, self.kept)

@@ -1,5 +1,6 @@
 """What all vision transformers are made of: an embedding of patches, and blocks."""
 
+import contextlib
 import functools
 from typing import Any
 
@@ -141,9 +142,11 @@ class Block(chainer.Chain):
             x, self.norm1, self.qkv, self.out, self.heads, scale1, drop=self.drop_path
         )
         mlp: dict[str, Any] = {"gated": self.gated, "activation": self.activation}
-        return kernels.mlp_unit(
-            x, self.norm2, self.up, self.down, scale2, drop=self.drop_path, **mlp
-        )
+        # In DINOv2, a few large channels at the first MLP would cause a third of int8's error.
+        with kernels.without_int8() if self.name == block_name(0) else contextlib.nullcontext():
+            return kernels.mlp_unit(
+                x, self.norm2, self.up, self.down, scale2, drop=self.drop_path, **mlp
+            )
 
 
 class Transformer(Model):

@@ -3,7 +3,7 @@
 Weights have a scale for each output channel. Inputs get theirs as they come, one for each token
 or image. So nothing is calibrated, and no result depends on the rest of its batch.
 
-Without VNNI, inputs are unsigned and weights have 7 bits, since 2 * 255 * 63 still fits into 16.
+Without VNNI, weights have 7 bits, since 2 * 255 * 63 still fits into 16.
 """
 
 from typing import Any
@@ -22,6 +22,7 @@ from cvfinetune.kernels.onednn._library import (
     INT8,
     MULTIPLY,
     UINT8,
+    Chosen,
     Layout,
     primitive,
 )
@@ -30,7 +31,8 @@ from cvfinetune.kernels.onednn._precisions import has_vnni
 _TINY = np.float32(1e-30)  # in place of a step of zero
 _FEWEST_INPUTS = 32  # of a sum. With fewer, the rounding costs more time than it saves.
 _POINTWISE = Window((1, 1), (1, 1), (0, 0))
-_LINEAR, _MIDDLE = 0x26, 128.0
+_LINEAR = 0x26
+_MIDDLE, _LOW = 128, 32  # the byte that stands for zero: in general, and after an activation
 _ROWS_AT_ONCE = 320  # their results are still in the cache when they are scaled
 
 
@@ -39,7 +41,7 @@ def suits(inputs: int, groups: int = 1) -> bool:
 
 
 def _extents(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's largest magnitude, or NaN if it has one, and whether it has a negative number.
+    """Each row's reach above zero and below it. One of the two is NaN if the row has one.
 
     As signed integers, the bits of floats rank the positive ones. As unsigned, negative ones lead.
     """
@@ -47,8 +49,8 @@ def _extents(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     starts, sign = np.arange(0, rows.size, rows.shape[1]), 1 << (8 * width - 1)
     positive = np.maximum.reduceat(flat.view(f"i{width}"), starts)
     negative = np.maximum.reduceat(flat.view(f"u{width}"), starts)
-    largest = np.maximum(positive, (negative & (sign - 1)).view(positive.dtype)).view(rows.dtype)
-    return widened(largest), negative > sign
+    above, below = np.maximum(positive, 0), np.maximum(negative, sign) - sign
+    return widened(above.view(rows.dtype)), widened(below.view(rows.dtype))
 
 
 def _divided(rows: np.ndarray, steps: np.ndarray, dtype: np.dtype, plus: float = 0) -> np.ndarray:
@@ -59,12 +61,25 @@ def _divided(rows: np.ndarray, steps: np.ndarray, dtype: np.dtype, plus: float =
     return whole
 
 
-def _steps(rows: np.ndarray, largest: int) -> np.ndarray:
-    return np.maximum(_extents(rows)[0] / largest, _TINY)
+def _steps(rows: np.ndarray, up: int, down: int) -> np.ndarray:
+    above, below = _extents(rows)
+    return np.maximum(np.maximum(above / up, below / down), _TINY)
+
+
+def _unsigned(rows: np.ndarray, zero: int) -> tuple[np.ndarray, np.ndarray]:
+    steps = _steps(rows, 255 - zero, zero)
+    return _divided(rows, steps, UINT8, float(zero)), steps
+
+
+def _packed(w: np.ndarray, layout: Chosen, shape: tuple[int, ...] | None) -> tuple[np.ndarray, ...]:
+    """The weights, their scales, and what a byte of 1 in every input adds to each output."""
+    columns, scales = _quantized(np.ascontiguousarray(w.T))
+    source = columns.reshape(shape) if shape else np.ascontiguousarray(columns.T)[None]
+    return arrange(source, layout), scales, columns.sum(1).astype(np.float32) * scales
 
 
 def _quantized(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    steps = _steps(rows, 127 if has_vnni() else 63)
+    steps = _steps(rows, *[127 if has_vnni() else 63] * 2)
     return _divided(rows, steps, INT8), steps
 
 
@@ -76,30 +91,31 @@ def project(
     kept: dict[Any, Any],
     dtype: np.dtype,
     then: tuple[Any, ...],
+    one_sided: bool,
 ) -> np.ndarray:
     """then(x @ w + b) + residual. Only a stack of matrices takes a factor for each row."""
-    y = empty((len(x), w.shape[1]), dtype)
+    y, zero = empty((len(x), w.shape[1]), dtype), _LOW if one_sided else _MIDDLE
     if not has_vnni():
         parts = -(-len(x) // _ROWS_AT_ONCE)
         for start in range(0, len(x), size := -(-len(x) // parts)):
             rows = slice(start, start + size)
             added = None if residual is None else residual[rows]
-            _project_unsigned(x[rows], w, b, added, kept, y[rows], then)
+            _project_unsigned(x[rows], w, b, added, kept, y[rows], then, zero)
         return y
-    whole, steps = _quantized(x)
+    whole, steps = _unsigned(x, zero)
     after, operands = _post_operations(
         (MULTIPLY, steps[None, :, None]),
         b is not None and (ADD, b[None, None]),
         *then,
         residual is not None and (ADD, residual[None]),
     )
-    layouts = Layout.of(whole[None]), Layout((1, *w.shape), None, INT8), None, Layout.of(y[None])
+    bias = Layout.of(y[None, :1])._replace(dtype=FLOAT32)
+    layouts = Layout.of(whole[None]), Layout((1, *w.shape), None, INT8), bias, Layout.of(y[None])
     product = primitive("matmul", *layouts, then=(("scales", "weights", 1 << 2), *after))
     if (layout := product.chosen("weights")) not in kept:
-        columns, scales = _quantized(np.ascontiguousarray(w.T))
-        kept[layout] = arrange(np.ascontiguousarray(columns.T)[None], layout), scales
-    weights, scales = kept[layout]
-    product(src=whole, weights=weights, weights_scale=scales, dst=y, **operands)
+        kept[layout] = _packed(w, layout, None)
+    weights, scales, sums = kept[layout]
+    product(src=whole, weights=weights, weights_scale=scales, bias=sums * -zero, dst=y, **operands)
     return y
 
 
@@ -123,18 +139,16 @@ def _project_unsigned(
     kept: dict[Any, Any],
     y: np.ndarray,
     then: tuple[Any, ...],
+    zero: int,
 ) -> None:
     """As a pointwise convolution, since only that keeps its weights packed on AVX2."""
     shapes = (1, len(w), len(x), 1), (1, w.shape[1], len(x), 1)
     types, scaled = (UINT8, INT8, FLOAT32), (("scales", "weights", 1),)
     product = _direct.forward(*shapes, _POINTWISE, True, types, scaled)
     if (layout := product.chosen("weights")) not in kept:
-        columns, scales = _quantized(np.ascontiguousarray(w.T))
-        of_middle = columns.sum(1).astype(np.float32) * scales * -_MIDDLE
-        kept[layout] = arrange(columns[:, :, None, None], layout), scales, of_middle
-    (weights, scales, of_middle), steps = kept[layout], _steps(x, 127)
-    whole = _divided(x, steps, UINT8, _MIDDLE)
-    product(src=whole, weights=weights, weights_scale=scales, bias=of_middle, dst=y)
+        kept[layout] = _packed(w, layout, (*w.shape[::-1], 1, 1))
+    (weights, scales, sums), (whole, steps) = kept[layout], _unsigned(x, zero)
+    product(src=whole, weights=weights, weights_scale=scales, bias=sums * -zero, dst=y)
     after, operands = _post_operations(
         b is not None and (ADD, b[None]), *then, residual is not None and (ADD, residual)
     )
@@ -156,7 +170,8 @@ def convolve(
     rows, shapes = nhwc(x).reshape(len(x), 1, -1), (x[:1].shape, y[:1].shape)
     then = ("scales", "src", 0), ("scales", "weights", 1), *_direct.ending(y[:1], residual, relu)
     for index, row in enumerate(rows):
-        largest, (is_signed,) = _extents(row)
+        above, below = _extents(row)
+        largest, is_signed = np.maximum(above, below), below[0] > 0
         if is_signed and not has_vnni():
             return None
         dtype, step = INT8 if is_signed else UINT8, largest / (127 if is_signed else 255)

@@ -94,6 +94,7 @@ def project_frozen(
     kept: dict[Any, Any] | None,
     narrow: bool,
     activation: str | None,
+    one_sided: bool,
 ) -> np.ndarray:
     step = post_operation(activation) if activation else None
     then, kept = (step,) if step else (), {} if kept is None else kept
@@ -102,7 +103,7 @@ def project_frozen(
         y, step = project(x, w, b, residual), None
     elif in_int8() and _int8.suits(len(w)):
         b, residual = (None if each is None else dense(each) for each in (b, residual))
-        y = _int8.project(dense(x), w, b, residual, kept, dtype, then)
+        y = _int8.project(dense(x), w, b, residual, kept, dtype, then, one_sided)
     else:
         y = _product(typed(dense(x), narrow_type()), w, b, residual, kept, dtype, then)
     return activate(y, activation) if activation and not step else y

@@ -72,6 +72,7 @@ def project_frozen(
     kept: Any,
     narrow: bool,
     activation: str | None,
+    one_sided: bool,
 ) -> np.ndarray:
     y = project(x, w, b, residual)
     return activate(y, activation, out=y) if activation else y
