@@ -164,12 +164,14 @@ class LabelResults(Results):
 
     def _verdict(self, photos: str) -> list[str]:
         outputs, truths = self._arrays()
-        right = int((self.task.present(outputs) == (truths > 0)).all(1).sum())
+        said = self.task.present(outputs)
+        right = int((said == (truths > 0)).all(1).sum())
         lines = [f"Every label right on {right:,} of {photos}; {expected(right, len(truths))}."]
-        scores = sorted(self.per_label.items(), key=lambda pair: pair[1].f1 or 0)
+        found, wrongly = ((said & each).sum(0) for each in (truths > 0, truths == 0))
+        scores = sorted(enumerate(self.per_label.items()), key=lambda each: each[1][1].f1 or 0)
         needy = [
-            f"{name} (found in {round((s.recall or 0) * s.photos):,} of {s.photos:,})"
-            for name, s in scores
+            f"{name} (found in {found[n]:,} of {s.photos:,}, and wrongly in {wrongly[n]:,})"
+            for n, (name, s) in scores
             if s.photos and (s.f1 or 0) < _WEAK
         ]
         return lines + [f"These labels need more photos: {first_few(needy)}."] * bool(needy)

@@ -127,12 +127,13 @@ class ValueResults(Results):
             Case(
                 self.outcomes[photo].path,
                 f"{self.class_names[n]} is {truths[photo, n]:.6g}",
-                f"predicted {outputs[photo, n]:.6g}",
+                f"predicted {outputs[photo, n]:.4g}",
                 self.class_names[n],
             )
             for photo, n in zip(worst, errors[worst].argmax(1), strict=True)
         ]
-        return [Gallery("Largest errors", "Wrong numbers in the table show up here.", photos)]
+        text, heat = "Wrong numbers in the table show up here.", "it raises the predicted number"
+        return [Gallery("Largest errors", text, photos, heat)]
 
     def _verdict(self, photos: str) -> list[str]:
         return [

@@ -53,11 +53,12 @@ class Case(NamedTuple):
 
 
 class Gallery(NamedTuple):
-    """Photos under a heading."""
+    """Photos under a heading. `heat` says what their heatmaps show."""
 
     title: str
     text: str
     photos: Sequence[Case]
+    heat: str = "the model sees what is named in red"
 
 
 class Doubt(NamedTuple):
