@@ -17,7 +17,8 @@ from cvfinetune.tasks import Doubt, LabelReview, Regularisation, as_words
 _FOLDS, _TYPICAL, _NEIGHBOURS = 5, 2, 5
 _CAUTIOUS = Regularisation(0.7, 300)  # a head that fits its labels closely learns the wrong ones
 _PLAUSIBLE = 0.3  # a label's probability over the best one's, for it to teach the second round
-_SUSPECT = 0.15  # low, since people confuse the very classes that a model does
+# Odds under random mistakes that count as even, since people confuse the classes that a model does.
+_EVEN_FOR_CLASSES, _EVEN = 0.03, 0.18
 _VOTE = 0.3  # of the neighbours, beside the head
 
 
@@ -31,7 +32,7 @@ def review_labels(
     """`features` are frozen ones, `targets` are encoded, and `groups` are from `near_copies`."""
     names, paths = list(map(str, model.class_names or ())), [str(photo.path) for photo in photos]
     folds = dealt(groups, stratum_numbers(photos, targets, model.task), _FOLDS)
-    judge = _class_logits if targets.ndim == 1 else _logits
+    judge, even = (_class_logits, _EVEN_FOR_CLASSES) if targets.ndim == 1 else (_logits, _EVEN)
     logits, is_judged = judge(model, features, targets, folds)
     doubts = [
         Doubt(path, photo.label, None, 0.0, False)
@@ -41,11 +42,9 @@ def review_labels(
     if is_judged.any():
         odds[is_judged], suggested = model.task.doubts(logits[is_judged], targets[is_judged], names)
         for n, target in zip(np.flatnonzero(is_judged).tolist(), suggested, strict=True):
-            score = float(np.exp(-np.logaddexp(0, -odds[n])))
+            score = float(np.exp(-np.logaddexp(0, np.log(even) - odds[n])))
             differs = target != photos[n].label
-            doubts[n] = Doubt(
-                paths[n], photos[n].label, target, score, differs and score > _SUSPECT
-            )
+            doubts[n] = Doubt(paths[n], photos[n].label, target, score, differs and score > 0.5)
     typical, is_suspect = {}, np.array([doubt.suspect for doubt in doubts])
     for row in np.unique(targets) if targets.ndim == 1 else ():
         own = np.flatnonzero((targets == row) & ~is_suspect)

@@ -28,7 +28,7 @@ _TERMS = {
     "comes with a prediction. It should be near 90%.",
     "heatmap": "Where a photo speaks most for a name: yellow, then red. Heat on the background "
     "suggests that the model has learnt the place, and not the subject.",
-    "doubt": "An estimate of the chance that a label is wrong. Hard photos get a high one too.",
+    "doubt": "How strongly a photo speaks against its label. Hard photos get a high one too.",
     "head": "The last layer, which turns what the network sees into answers. Blocks are the layers "
     "below it.",
     "loss": "The error that training reduces. Lower is better, and a confident mistake costs most.",

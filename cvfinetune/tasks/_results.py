@@ -66,7 +66,7 @@ class Doubt(NamedTuple):
 
     Attributes:
         suggested: None for a photo that cannot be judged, since its class has no other.
-        score: The chance that the label is wrong, if wrong labels are spread at random.
+        score: How doubtful the label is, from 0 to 1. A suspect has more than 0.5.
     """
 
     path: str
