@@ -18,7 +18,7 @@ from PIL import Image
 
 import cvfinetune
 from cvfinetune import cli
-from cvfinetune.data import Photo, Role, find_images, read_image, read_photos
+from cvfinetune.data import Photo, find_images, read_image, read_photos
 from cvfinetune.features import Features, near_copies, review_labels
 from cvfinetune.models import ModelFactory, infer
 
@@ -83,8 +83,8 @@ class Bench:
         suspects = np.array([row["suspect"] == "1" for row in rows])
         precision = np.cumsum(hits) / np.arange(1, len(hits) + 1)
         print(
-            f"{title}: {hits[: len(wrong)].mean():.1%} of the first {len(wrong)} are wrong; average "
-            f"precision {precision[hits].mean():.3f}; {suspects.sum()} suspects, of which "
+            f"{title}: {hits[: len(wrong)].mean():.1%} of the first {len(wrong)} are wrong; "
+            f"average precision {precision[hits].mean():.3f}; {suspects.sum()} suspects, of which "
             f"{hits[suspects].sum()} are wrong"
         )
 
