@@ -113,8 +113,9 @@ class Bench:
 
     def trained(self):
         model, data = cvfinetune.load(self.args.grocery_run), self.args.data
+        tested = map(Path, find_images(data / "grocery/val"))
         sets = {
-            "known groceries": list(find_images(data / "grocery/val")),
+            "known groceries": [path for path in tested if path.parent.name in model.class_names],
             "birds": [photo.path for photo in self.test[::7]],
             "ImageNet photos": list(find_images(data / "imagenet200/images")),
         }
