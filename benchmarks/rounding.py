@@ -1,10 +1,6 @@
-"""What bf16, int8 and the exported files cost a run of `fit --test`, on its test photos.
-
-The run's predictions.csv holds the answers of `predict` in float32.
-"""
+"""What bf16, int8 and the exported files cost a trained classifier, on labelled test photos."""
 
 import argparse
-import csv
 import json
 import tempfile
 from pathlib import Path
@@ -15,6 +11,7 @@ from PIL import Image, ImageOps
 
 import cvfinetune
 from cvfinetune import kernels
+from cvfinetune.data import find_images
 
 WAYS = "bf16", "int8", "export", "export_int8"
 
@@ -23,12 +20,11 @@ def predicted(run, paths, precision):
     return [each.label for each in cvfinetune.load(run, precision=precision).stream(paths)], ""
 
 
-def exported(run, paths, int8):
-    """As in the five lines of docs/export.md. Calibration sees no test photo."""
+def exported(run, paths, int8, training):
+    """As in the five lines of docs/export.md."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = kernels.available_threads()
-    with open(Path(run, "split.csv"), encoding="utf-8", newline="") as table:
-        own = [Path(run, row["path"]) for row in csv.DictReader(table)]
+    own = list(find_images(training))
     with tempfile.TemporaryDirectory() as folder:
         file, photos = Path(folder, "model.onnx"), own[:: len(own) // 32 or 1] if int8 else None
         cvfinetune.load(run).export(file, with_preprocessing=True, int8=int8, photos=photos)
@@ -41,19 +37,20 @@ def exported(run, paths, int8):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("run")
+    parser.add_argument("run", help="a run folder or a weights file")
+    parser.add_argument("train", help="photos to calibrate the int8 export on")
+    parser.add_argument("test", help="class folders")
     parser.add_argument("--only", nargs="+", choices=WAYS, default=WAYS)
     parser.add_argument("--every", type=int, default=1, help="take only every nth photo")
     args = parser.parse_args()
-    with open(Path(args.run, "predictions.csv"), encoding="utf-8", newline="") as table:
-        rows = list(csv.DictReader(table))[:: args.every]
-    paths = [row["path"] for row in rows]
-    truths, exact = (np.array([row[name] for row in rows]) for name in ("label", "predicted"))
-    print(f"| {len(rows):,} photos | accuracy | same label as float32 | size |\n|---|--:|--:|--:|")
+    paths = list(find_images(args.test))[:: args.every]
+    truths = np.array([Path(path).parent.name for path in paths])
+    exact = np.array(predicted(args.run, paths, "fp32")[0])
+    print(f"| {len(paths):,} photos | accuracy | same label as float32 | size |\n|---|--:|--:|--:|")
     print(f"| float32 | {np.mean(exact == truths):.2%} | | |", flush=True)
     for way in args.only:
         if way.startswith("export"):
-            labels, size = exported(args.run, paths, int8=way.endswith("int8"))
+            labels, size = exported(args.run, paths, way.endswith("int8"), args.train)
         else:
             labels, size = predicted(args.run, paths, way)
         shares = (f"{np.mean(np.array(labels) == other):.2%}" for other in (truths, exact))
