@@ -100,11 +100,13 @@ def test_int8_is_as_near_on_a_processor_with_only_avx2():
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "int8"])
 @pytest.mark.parametrize("name", ["resnet", "vit"])
 def test_repeated_inference_gives_the_first_calls_bits(models, name, precision):
-    model, x = models[name], images(1, 3, 32, 32)
-    expected = features(model, -x, precision)
+    model, batches = models[name], images(6, 1, 3, 64, 64)
+    batches[-1, 0, 0, 0, 0] = np.nan
     with kernels.fixed_weights():
-        features(model, x, "fp32"), features(model, x, precision)
-        assert np.array_equal(features(model, -x, precision), expected)
+        features(model, batches[0], "fp32")
+        repeated = [features(model, x, precision) for x in batches]
+    for n in (-2, -1):
+        np.testing.assert_array_equal(repeated[n], features(model, batches[n], precision))
 
 
 def test_a_rounded_result_is_float32_to_chainers_functions():
@@ -171,3 +173,18 @@ def test_fit_predict_and_evaluate_take_int8(album, jobs, wide):
     assert len({Path(name, "predictions.csv").read_text() for name in shares}) == 2
     with pytest.raises(UserError, match="Did you mean 'int8'"):
         cvfinetune.load("run", precision="int9")
+
+
+def test_a_hook_that_comes_late_ends_the_repeating(models):
+    model, x, seen = copy.deepcopy(models["resnet"]), images(1, 3, 32, 32), []
+
+    class Spy(chainer.LinkHook):
+        def forward_preprocess(self, args):
+            seen.append(args.link.name)
+
+    with kernels.fixed_weights():
+        for _ in range(4):
+            infer(model, x)
+        model.res3.a.conv2.add_hook(Spy())
+        infer(model, x)
+    assert seen == ["conv2"]
