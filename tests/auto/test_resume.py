@@ -82,3 +82,13 @@ def test_a_run_of_format_1_goes_on(album, jobs, caplog):
         assert album.fit(resume=True).class_names == ["green", "red"]
     assert "Resuming at step 2" in caplog.text
     assert len(jobs.at("run").yaml("fit.yml")["tried"]) == 2
+
+
+def test_a_run_of_format_2_keeps_its_plan(album, jobs):
+    for version in "12":  # the photos and the backbone are the same
+        shutil.copytree(Path(__file__).with_name("formats") / version, ".", dirs_exist_ok=True)
+    plan = jobs.at("run").yaml("fit.yml")["plan"]
+    album.fit(resume=True)
+    record = jobs.at("run").yaml("fit.yml")
+    assert [tried["name"] for tried in record["tried"]] == ["head", "from_high_augmented"]
+    assert record["plan"] == plan
