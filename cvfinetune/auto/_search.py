@@ -23,7 +23,7 @@ from cvfinetune.optimizers import Diverged
 from cvfinetune.options import FitOptions
 from cvfinetune.tasks import Head, Heads, Score
 
-_FEWEST_MISTAKES = 15  # with fewer left, release 1.0 began no second trial
+_FEWEST_MISTAKES = 15  # with fewer left, validation could not show what a further trial gains
 _NOTHING_LEFT = 0.005  # of the loss of guessing
 
 
@@ -118,8 +118,8 @@ class Search:
             if not (trial := next(begun, None) or self._begun(ladder.within(quick, allowance))):
                 return
             yield trial
-            allowance, score = allowance.less(ladder.cost(trial, allowance)), self._latest.on_val
-            if not self._paid() or self.folds.misfit(score, self._is_val) < _NOTHING_LEFT:
+            allowance = allowance.less(ladder.cost(trial, allowance))
+            if not self._calls_for_more():
                 return
         if trial := next(begun, None) or self._begun(self._thorough(allowance)):
             yield trial
@@ -128,12 +128,17 @@ class Search:
         """For a run that release 1.0 began."""
         for trial in self.plan.trials:
             yield trial
-            mistakes = self.best.score.mistakes
-            if not self._paid() or (mistakes is not None and sum(mistakes) < _FEWEST_MISTAKES):
+            if not self._calls_for_more():
                 return
 
-    def _paid(self) -> bool:
-        return self.best is self._latest and self.best.on_val.clear_gain(self._before.on_val) > 0
+    def _calls_for_more(self) -> bool:
+        """Whether the latest trial clearly paid, and left something to gain."""
+        score = self.best.on_val
+        if self.best is not self._latest or score.clear_gain(self._before.on_val) <= 0:
+            return False
+        if score.mistakes is None:
+            return self.folds.misfit(score, self._is_val) >= _NOTHING_LEFT
+        return sum(score.mistakes) >= _FEWEST_MISTAKES
 
     def _prefers(self, new: Candidate, old: Candidate) -> bool:
         """Where validation cannot tell a trial from the head, cross-validation does."""
@@ -166,15 +171,19 @@ class Search:
         self.decided(self.plan)
 
     def _pooled(self, features: np.ndarray) -> np.ndarray:
-        """Keep the maxima only if they clearly help."""
+        """Keep the maxima only if they are needed, and clearly help."""
         model, folds, own = self.model, self.folds, own_features(self.model, features)
         if model.with_maximum and self.plan.with_maximum is None:
-            wide, plain = folds.judged(model, features), folds.judged(model, own)
-            self._decide(with_maximum=bool(wins := wide.clear_gain(plain, errors=2) > 0))
-            show(
-                f"Tried a head that finds small regions: {scored(self._photos, wide)} against "
-                f"{scored(self._photos, plain, name=False)}. {VERDICTS[wins]}"
-            )
+            plain, wins = folds.judged(model, own), False
+            # Maxima rule out thinned tokens, without which the quick trial is slow and overfits.
+            if self.asked.only_head or folds.misfit(plain) > POOR_FIT:
+                wide = folds.judged(model, features)
+                wins = bool(wide.clear_gain(plain, errors=2) > 0)
+                show(
+                    f"Tried a head that finds small regions: {scored(self._photos, wide)} against "
+                    f"{scored(self._photos, plain, name=False)}. {VERDICTS[wins]}"
+                )
+            self._decide(with_maximum=wins)
         model.set_maximum(bool(self.plan.with_maximum))
         return features if model.with_maximum else own
 
