@@ -14,7 +14,10 @@ ROOT = Path(__file__).parent.parent
 LINK = re.compile(r"(?<=\]\()(?!\w+:)[^)#\s]+")
 MODULE_ROW = re.compile(r"^\| `(cvfinetune[\w.]*)`", re.MULTILINE)
 # A module imports these only when they are asked for, so mkdocstrings does not find them there.
-LAZY = {"cvfinetune.finetuner": ["legacy.DefaultFinetuner", "legacy.MPIFinetuner"]}
+LAZY = {
+    "cvfinetune.auto": ["experiments.RateSweep", "experiments.find_rate"],
+    "cvfinetune.finetuner": ["legacy.DefaultFinetuner", "legacy.MPIFinetuner"],
+}
 MEMBER = "::: cvfinetune.{}\n    options: {{heading_level: 2, show_root_full_path: false}}"
 
 
