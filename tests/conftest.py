@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import yaml
+from matplotlib.figure import Figure
 from PIL import Image
 
 TESTS = Path(__file__).parent
@@ -137,7 +138,11 @@ def jobs(data_yml, tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def album(jobs, tmp_path):
+def album(jobs, tmp_path, monkeypatch):
+    def save_blank(figure, file, **_):  # a trial's plots would take most of a fit's time
+        Image.new("L", (1, 1)).save(file, "PNG")
+
+    monkeypatch.setattr(Figure, "savefig", save_blank)
     np.random.seed(0)
     Classifier(ModelFactory.new("tiny.Net")).save(tmp_path / "backbone.npz")
     return Album(tmp_path / "backbone.npz")

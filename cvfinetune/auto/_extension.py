@@ -35,7 +35,8 @@ from cvfinetune.options import FitOptions
 from cvfinetune.tasks import Classification, Head
 
 _logger = logging.getLogger(__name__)
-_SAME_PHOTO = 0.98  # the cosine between its features in int8 and in float32 is above this
+# The least cosine between a photo's stored features and those that it has now.
+_SAME_PHOTO, _SAME_IN_INT8 = 0.999, 0.98
 
 
 class Extension:
@@ -56,6 +57,9 @@ class Extension:
                 f"fit does. Give photos of these too, once: {first_few(sorted(lacking))}."
             )
         self._trained = trained_digests(asked.from_run)
+        source = RunFolder.around(asked.from_run)
+        is_int8 = source.recipe.is_file() and Record.read(source).plan["precision"] == "int8"
+        self._same_photo = _SAME_IN_INT8 if is_int8 else _SAME_PHOTO
 
     def written(self, folder: RunFolder) -> dict[Path, Kind]:
         kinds = folder.kinds_of_training(plots=()) | folder.kinds_of_scores()
@@ -154,7 +158,7 @@ class Extension:
         examples, is_given = unit(known.examples - centre), np.zeros(len(known.rows), bool)
         for start in range(0, len(features), 1024):
             cosines = examples @ unit(features[start : start + 1024] - centre).T
-            is_given |= (cosines.max(1) > _SAME_PHOTO) & (known.counts == 1)
+            is_given |= (cosines.max(1) > self._same_photo) & (known.counts == 1)
         trainable = {photo.label for photo in self._photos.trainable}
         has_photos = np.array([name in trainable for name in self._photos.class_names])
         is_last = ~has_photos[known.rows] & ~np.isin(known.rows, known.rows[~is_given])

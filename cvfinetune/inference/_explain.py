@@ -34,6 +34,7 @@ _MOST_AREA = 3  # of a whole photo, over the input that the model was trained at
 _TOKEN_STAGES = 3  # the last two blocks of a transformer, and its norm
 _WINDOW, _STRIDE = 4, 2  # in patches
 _NUMBERS_AT_ONCE = 2**21
+_WRONG_SIZE = InvalidType, ValueError, AssertionError  # Chainer's convolutions assert
 _HOST = chainer.backend.CpuDevice()
 
 
@@ -137,11 +138,11 @@ def spot_logits(model: Model, photo: Image.Image) -> np.ndarray:
     ):
         try:
             return _spot_logits(model, photo, is_rigid=False)
-        except (InvalidType, ValueError):  # a head of a user's own may take only one size
+        except _WRONG_SIZE:  # a head of a user's own may take only one size
             pass
         try:
             return _spot_logits(model, photo, is_rigid=True)
-        except (InvalidType, ValueError) as error:
+        except _WRONG_SIZE as error:
             raise UserError(f"The top of {model.model_type} cannot judge one spot.") from error
 
 

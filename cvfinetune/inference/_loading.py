@@ -62,7 +62,7 @@ def load(
         if folder.results() if path.is_dir() else path.absolute() in folder.results():
             run = Run(folder.path)
         if run and path.is_dir():
-            _logger.info("Using %s.", run.weights)
+            _logger.info("Using %s.", Run(path).weights)
     elif is_hub_id(str(source)) and not path.parent.exists():
         try:
             weights = fetch_weights(str(source))

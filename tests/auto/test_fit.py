@@ -67,9 +67,10 @@ def test_only_head_leaves_the_backbone(album, jobs):
 def test_the_split_is_stratified_and_seeded(album):
     for n, label in enumerate(["red"] * 40 + ["green", "blue"] * 20):
         album.save(album.blotches(), f"photos/{label}/{n}.png")
-    held = []
+    held, test = [], album.colours("new", red=1, green=1)  # few mistakes for the report to draw
     for name, seed in (("a", None), ("b", None), ("c", 1)):
-        cvfinetune.fit("photos", name, seed=seed, only_head=True, val_fraction=0.25, input_size=42)
+        look = {"input_size": 42, "framing": "squash", "only_head": True}
+        cvfinetune.fit("photos", name, seed=seed, val_fraction=0.25, test=test, **look)
         held.append([row for row in album.rows(f"{name}/split.csv") if row["split"] == "val"])
     assert held[0] == held[1] != held[2]
     counts = Counter(row["label"] for row in held[0])
@@ -95,7 +96,9 @@ def test_bursts_with_random_labels_score_near_chance(album, jobs):
     for number in range(60):
         for n, image in enumerate(burst(album.blotches().resize((96, 96)), album.rng)):
             album.save(image, f"photos/{number % 4}/{number}_{n}.jpg")
-    cvfinetune.fit("photos", "run", only_head=True, input_size=56, val_fraction=0.4)
+    look = {"input_size": 56, "framing": "crop", "only_head": True}
+    album.save(album.blotches(), "new/0/0.png")  # few mistakes for the report to draw
+    cvfinetune.fit("photos", "run", val_fraction=0.4, test="new", **look)
     found = sides(album.rows(), lambda path: path.stem.split("_")[0])
     assert all(len(splits) == 1 for splits in found.values())
     assert jobs.at("run").yaml("evaluation.yml")["val/main/accuracy"] < 0.5

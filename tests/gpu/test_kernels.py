@@ -30,7 +30,7 @@ def need_tf32(gpu):
         pytest.skip("this GPU has no TF32")
 
 
-@pytest.mark.parametrize("precision", TOLERANCES)
+@pytest.mark.parametrize("precision", ["fp32", "tf32", "mixed"])
 @pytest.mark.parametrize("name", CASES)
 def test_outputs_gradients_and_statistics(gpu, backend, name, precision):
     if precision == "tf32":

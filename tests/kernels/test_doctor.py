@@ -61,7 +61,7 @@ def test_without_libgomp_a_command_warns_once_and_the_doctor_fails(jobs, monkeyp
     monkeypatch.setenv("PYTHONPATH", os.path.dirname(tiny.__file__), prepend=os.pathsep)
     script = f"{WITHOUT_GOMP}import tiny\nmain({predict!r})\nmain(['doctor', '-g', '-1'])"
     result = jobs.call([sys.executable, "-c", script])
-    assert len(re.findall(r"warning: .*times as long.*apt install libgomp1", result.stderr)) == 1
+    assert len(re.findall(r"warning: .*twice as long.*apt install libgomp1", result.stderr)) == 1
     assert result.returncode == 1
     assert "apt install libgomp1" in result.stdout.splitlines()[-1]
 

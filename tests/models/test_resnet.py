@@ -167,7 +167,10 @@ def test_a_download_that_ctrl_c_cuts_short_is_never_used(jobs, tmp_path):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         hub = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path)}
         env = os.environ | hub | {"HF_HUB_CACHE": str(tmp_path / "cache"), "HF_HUB_OFFLINE": "0"}
+        # A shell starts its background jobs with Ctrl-C ignored, and children inherit that.
+        before = signal.signal(signal.SIGINT, signal.default_int_handler)
         process = subprocess.Popen(command, env=env)
+        signal.signal(signal.SIGINT, before)
         assert process.wait(timeout=120) == 130
         server.shutdown()
 
