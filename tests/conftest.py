@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import yaml
-from matplotlib.figure import Figure
 from PIL import Image
 
 TESTS = Path(__file__).parent
@@ -16,6 +15,7 @@ sys.path.insert(0, str(TESTS / "support"))
 
 import tiny  # noqa: E402 (registers the models tiny.Net and tiny.Plain)
 from album import Album  # noqa: E402
+from plots import blank_plots  # noqa: E402
 
 from cvfinetune.finetuner import Finetuner  # noqa: E402
 from cvfinetune.models import Classifier, ModelFactory  # noqa: E402
@@ -138,14 +138,11 @@ def jobs(data_yml, tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def album(jobs, tmp_path, monkeypatch):
-    def save_blank(figure, file, **_):  # a trial's plots would take most of a fit's time
-        Image.new("L", (1, 1)).save(file, "PNG")
-
-    monkeypatch.setattr(Figure, "savefig", save_blank)
+def album(jobs, tmp_path):
     np.random.seed(0)
     Classifier(ModelFactory.new("tiny.Net")).save(tmp_path / "backbone.npz")
-    return Album(tmp_path / "backbone.npz")
+    with blank_plots():
+        yield Album(tmp_path / "backbone.npz")
 
 
 @pytest.fixture(autouse=True)

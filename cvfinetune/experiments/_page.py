@@ -5,11 +5,10 @@ import statistics
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jinja2
-
 from cvfinetune.experiments._formats import Table, printable
 from cvfinetune.experiments._results import is_of_test
 from cvfinetune.experiments._rows import Row
+from cvfinetune.report import templates_in
 
 MARK = '<meta name="generator" content="cvfinetune compare">'
 
@@ -30,18 +29,11 @@ def page(table: Table, rows: Sequence[Row], metrics: Sequence[str]) -> str:
     keys = [key for key in metrics if not is_of_test(key)] + ["val/main/loss"]
     keys = [name for key in keys for name in (key, key.removeprefix("val/"))]
     charts = {printable(key): _chart(curves) for key in keys if (curves := _curves(rows, key))}
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, "."),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
     looks = [
         (_COLOURS[n % len(_COLOURS)], _DASHES[n // len(_COLOURS) % len(_DASHES)])
         for n in range(len(rows))
     ]
-    template = environment.get_template("comparison.html")
+    template = templates_in(__package__).get_template("comparison.html")
     return template.render(mark=MARK, table=table, charts=charts, looks=looks)
 
 

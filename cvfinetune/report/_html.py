@@ -32,15 +32,20 @@ def write_page(path: Path, template: str, **values: Any) -> None:
         file.write(page.encode())
 
 
-@functools.cache
-def _environment() -> jinja2.Environment:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, "."),
+def templates_in(package: str) -> jinja2.Environment:
+    """They escape every value, so that users' text stays text."""
+    return jinja2.Environment(
+        loader=jinja2.PackageLoader(package, "."),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
+    environment = templates_in(__package__)
     environment.filters |= {"percent": percent, "thumbnail": _thumbnail, "drawn": _drawn}
     environment.filters |= {"heat": _heat, "link": _link}
     return environment

@@ -11,8 +11,8 @@ import huggingface_hub
 import numpy as np
 import pytest
 import safetensors.numpy
-from matplotlib.figure import Figure
 from PIL import Image
+from plots import blank_plots
 
 from cvfinetune.cli import main
 from cvfinetune.models import ModelFactory, ResNet18, _resnet
@@ -90,12 +90,9 @@ def quickly(folder):
         assert (folder / repository).is_dir(), f"{repository} has no stand-in"
         return str(folder / repository / filename)
 
-    def save_blank(figure, file, **_):
-        Image.new("L", (1, 1)).save(file, "PNG")
-
     with (
         mock.patch.object(huggingface_hub, "try_to_load_from_cache", cached),
-        mock.patch.object(Figure, "savefig", save_blank),
+        blank_plots(),
         narrow_resnets(),
     ):
         yield

@@ -1,31 +1,22 @@
 import shutil
-from unittest import mock
 
 import numpy as np
+import plots
 import pytest
 from album import Album
-from matplotlib.figure import Figure
-from PIL import Image
 
 from cvfinetune.models import Classifier, ModelFactory
 
 
 @pytest.fixture
 def blank_plots():
-    with _blank_plots():
+    with plots.blank_plots():
         yield
-
-
-def _blank_plots():
-    """Drawing them would take most of a tiny fit's time."""
-    return mock.patch.object(
-        Figure, "savefig", lambda _, file, **__: Image.new("L", (1, 1)).save(file, "PNG")
-    )
 
 
 @pytest.fixture(scope="session")
 def _fitted(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch, _blank_plots():
+    with pytest.MonkeyPatch.context() as patch, plots.blank_plots():
         patch.setenv("CVFINETUNE_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.chdir(root := tmp_path_factory.mktemp("fitted"))
         np.random.seed(0)
