@@ -1,6 +1,7 @@
 """The error that stands for a user's mistake, and how it ends a program."""
 
 import difflib
+import re
 import sys
 from collections.abc import Callable, Iterable
 from types import TracebackType
@@ -31,6 +32,11 @@ def first_few(items: Iterable[object], limit: int = 5) -> str:
     texts = [str(item) for item in items]
     rest = f" and {len(texts) - limit} more" if len(texts) > limit else ""
     return ", ".join(texts[:limit]) + rest
+
+
+def counted(number: int, plural: str) -> str:
+    """As in "1,200 classes" and "1 class"."""
+    return f"{number:,} {re.sub('(?<=ss)es$|s$', '', plural) if number == 1 else plural}"
 
 
 def left_out(module: str, names: str, advice: str) -> Callable[[str], NoReturn]:

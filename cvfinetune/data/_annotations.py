@@ -5,14 +5,13 @@ import enum
 import hashlib
 import json
 import os
-import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from cvfinetune.data._config import DatasetEntry
-from cvfinetune.errors import UserError, first_few
+from cvfinetune.errors import UserError, counted, first_few
 from cvfinetune.tasks import Classification, Target, Task, names_in
 
 
@@ -148,14 +147,10 @@ class Annotations:
         """What was understood: a line for each split, with its first classes and their counts."""
         lines = []
         for role, name in self.split_names.items():
-            uuids, noun = self.uuids_in(role), self.task.noun
-            names, photos = (
-                self.names_among(uuids),
-                f"{len(uuids):,} photo{'s' * (len(uuids) != 1)}",
-            )
-            noun = noun if len(names) != 1 else re.sub("(?<=ss)es$|s$", "", noun)
+            uuids = self.uuids_in(role)
+            names, photos = self.names_among(uuids), counted(len(uuids), "photos")
             link = "in" if isinstance(self.task, Classification) else "with"
-            lines.append(f"{name}: {photos} {link} {len(names):,} {noun}")
+            lines.append(f"{name}: {photos} {link} {counted(len(names), self.task.noun)}")
             if names:
                 described = self.task.describe(list(map(self.target, uuids)), names)
                 lines[-1] += f": {first_few(described)}"

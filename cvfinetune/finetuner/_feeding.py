@@ -11,6 +11,7 @@ from chainer.training.updaters import StandardUpdater
 
 from cvfinetune._ranks import Ranks
 from cvfinetune.data import Loader, is_built_in, upload_batch
+from cvfinetune.errors import counted
 from cvfinetune.finetuner._machine import ranks_sharing_cores
 from cvfinetune.kernels import available_cores, takes_fast_path
 from cvfinetune.options import DefaultJobs, Options
@@ -79,7 +80,7 @@ class LoaderWatch:
         workers, most = self._loader.n_jobs, most_workers(self._cores)
         if workers >= most:
             return (
-                f"It already uses the job's {self._cores} CPU core{'s' * (self._cores > 1)}. Give "
+                f"It already uses the job's {counted(self._cores, 'CPU cores')}. Give "
                 "the job more, or store the photos smaller or on a faster disk."
             )
         own = " Each gets its own copy of the Dataset." * (not is_built_in(self._loader.dataset))

@@ -32,7 +32,7 @@ from cvfinetune.data import (
     read_for_training,
     write_photos,
 )
-from cvfinetune.errors import UserError
+from cvfinetune.errors import UserError, counted
 from cvfinetune.finetuner import _effects, _feeding, _machine, _optimizer, _rows
 from cvfinetune.finetuner._caching import Caching
 from cvfinetune.finetuner._held_out import HeldOut, must_hold_out
@@ -328,9 +328,9 @@ class Finetuner:
         _feeding.send_bytes(self.evaluator, self.val_iter, self.device)
         name = options.dataset or options.data
         _logger.info(
-            "%s at %s px%s: %d %s, %d training and %d validation images, seed %d",
+            "%s at %s px%s: %s, %d training and %d validation images, seed %d",
             *(self.options.model_type, self.options.input_size, f" on {name}" if name else ""),
-            *(self.annotations.n_classes, self.task.noun),
+            counted(self.annotations.n_classes, self.task.noun),
             *(len(self.train_data), len(self.val_data), self.options.seed),
         )
         ranks = f", on each of {self._ranks.size} ranks" if self._ranks.size > 1 else ""

@@ -29,7 +29,7 @@ from cvfinetune.data import (
     read_image,
     read_photos,
 )
-from cvfinetune.errors import UserError
+from cvfinetune.errors import UserError, counted
 from cvfinetune.features import Known
 from cvfinetune.inference import _scored
 from cvfinetune.inference._explain import Heatmap, heatmap_of, names_by_row
@@ -78,9 +78,9 @@ class Predictor:
         self._has_head = True
 
     def __repr__(self) -> str:
-        size, n_classes = self.model.preprocessing.size_name, len(self.class_names)
-        noun = self.model.task.noun
-        return f"<Predictor: {self.model.model_type} at {size} px, {n_classes} {noun}>"
+        size = self.model.preprocessing.size_name
+        rows = counted(len(self.class_names), self.model.task.noun)
+        return f"<Predictor: {self.model.model_type} at {size} px, {rows}>"
 
     @property
     def class_names(self) -> list[str]:

@@ -27,7 +27,7 @@ from cvfinetune.data import (
     is_hidden,
     is_image,
 )
-from cvfinetune.errors import UserError
+from cvfinetune.errors import UserError, counted
 from cvfinetune.features import content_digest
 
 GALLERY_PAGE = marked(b'content="cvfinetune gallery"')
@@ -117,7 +117,7 @@ class Sorter:
     def summary(self) -> str:
         """What `add` has done, with the folders that are set apart last."""
         places = sorted(self.counts, key=lambda place: (place in (UNSURE, UNKNOWN), place))
-        title = f"Sorted {self._n_added:,} photo{'s' * (self._n_added != 1)} into {self.folder}"
+        title = f"Sorted {counted(self._n_added, 'photos')} into {self.folder}"
         if self.n_before:
             title += f", and left {self.n_before:,} that had been sorted before"
         lines = [f"{self.counts[place]:7,}  {place}" for place in places]

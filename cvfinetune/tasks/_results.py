@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from cvfinetune.errors import first_few
+from cvfinetune.errors import counted, first_few
 from cvfinetune.tasks._predictions import Displayed
 
 
@@ -188,7 +188,7 @@ class Results(Displayed):
         if not self.outcomes:
             return []
         judged = self.unseen() or self
-        photos = f"{len(judged.outcomes):,} photo{'s' * (len(judged.outcomes) != 1)}"
+        photos = counted(len(judged.outcomes), "photos")
         if judged.trained_on:
             return [f"It has learnt from all {photos}, so they cannot tell how good it is."]
         return judged._verdict(photos + " that it had not seen" * bool(self.log))

@@ -160,6 +160,7 @@ def test_other_tasks(fitted):
     rows = [f"{p},{len(p.parent.name)}.5\n" for p in Path("photos").glob("[rgb]*/*")]
     Path("sizes.csv").write_text("path,size\n" + "".join(rows))
     model = fitted.fit("sizes.csv", "sizes", task="regression", only_head=True)
+    assert repr(model).endswith(" px, 1 target>")
     assert model.predict(ODD, reject_unknown=True)[0].unknown
     assert model.explain(ODD).label == "size"
     assert "size " in model.predict(ODD)._repr_html_()
