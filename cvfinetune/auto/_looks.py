@@ -119,8 +119,8 @@ class Looks:
 
         # A crop that wins by chance, where nothing fits yet, may cut off what training would find.
         gain = score.clear_gain(self._score, errors=2 if is_poor and "framing" in changes else 1)
-        thorough = ladder and is_poor and cost > 1 and ladder.thorough(if_adopted, ["any"])
-        is_ample = thorough and thorough.augmentations and thorough.epochs >= _AMPLE_EPOCHS
+        thorough = ladder and is_poor and cost > 1 and ladder.thorough(if_adopted)
+        is_ample = thorough and not thorough.cached and thorough.epochs >= _AMPLE_EPOCHS
         robs_training = ladder and is_poor and cost > 1 and not is_ample
         wins = bool(gain > (_LARGE_GAIN * self._score.figures["loss"] if robs_training else 0))
         self._note(f"{name} at {model.preprocessing.size_name} px", score, wins)

@@ -12,6 +12,8 @@ POOR_FIT = 0.15  # frozen features fit poorly if their loss is above this share 
 _DEPTHS = (0.25, 0.5, 1.0)  # of the stages that have weights; the lowest always stays frozen
 _BATCH = 16
 _THINNED = 0.3
+_VIEWS = 4  # of a photo, for an augmented trial on the cache
+_CONVOLUTION_RATE = 5e-4
 # The updates that a trial aims at, and its fewest and most epochs.
 _QUICK, _THOROUGH = (300, 4, 8), (1200, 8, 16)
 _FEWEST_THOROUGH_EPOCHS = 3
@@ -33,10 +35,16 @@ class Trial:
     cached: bool
     layer_decay: float = 1.0
     augmentations: list[str] = field(default_factory=list)
+    grad_clip: float | None = None
 
     @property
     def name(self) -> str:
         return f"from_{self.first_trained}" + "_augmented" * bool(self.augmentations)
+
+    @property
+    def views(self) -> int:
+        """Of each photo, in the cache."""
+        return min(self.epochs, _VIEWS) if self.cached and self.augmentations else 1
 
     def updates(self, n_photos: float) -> int:
         return self.epochs * math.ceil(n_photos / self.batch_size)
@@ -113,21 +121,28 @@ class Ladder(NamedTuple):
         """The top quarter of the stages, on the cached output of the rest."""
         if not (firsts := self._firsts()):
             return None
-        trial = self._on_cache(firsts[0], _QUICK, 1.0)
+        trial = self._trial(firsts[0], _QUICK, block_rate=3e-4)
         thins = thinned and trial.cached and has_tokens(self.model, trial.frozen)
         return dataclasses.replace(trial, token_share=_THINNED if thins else 1.0)
 
-    def thorough(self, allowance: Allowance, augmentations: list[str]) -> Trial | None:
-        """The deepest trial for which the allowance has enough epochs."""
-        if not (firsts := self._firsts()):
-            return None
-        whole = self._on_cache(firsts[-1], _THOROUGH, 1.0)
-        rate = 2e-4 if has_tokens(self.model, whole.frozen) else 5e-4
-        changes = {"rate": rate, "head_rate": rate, "layer_decay": 0.85, "cached": False}
-        trials = [dataclasses.replace(whole, augmentations=augmentations, **changes)]  # type: ignore[arg-type]
-        trials += [self._on_cache(n, _THOROUGH, 2.0**-k) for k, n in enumerate(firsts[:-1])][::-1]
-        shortened = (self.within(trial, allowance) for trial in trials)
-        return next((t for t in shortened if t and t.epochs >= _FEWEST_THOROUGH_EPOCHS), None)
+    def thorough(self, allowance: Allowance) -> Trial | None:
+        """The deepest augmented trial for which the allowance has enough epochs."""
+        model, firsts = self.model, self._firsts()
+        moved = "random_crop" if model.preprocessing.framing == "crop" else "random_zoom"
+        for first in reversed(firsts):
+            plain = self._trial(first, _THOROUGH, block_rate=1e-4, views=_VIEWS)
+            longest = dataclasses.replace(
+                plain,
+                head_rate=plain.rate / 10 if model.with_maximum else plain.rate,
+                cached=plain.cached and first != firsts[-1],
+                layer_decay=0.85,
+                augmentations=[moved, "color_jitter"],
+                grad_clip=1.0,
+            )
+            trial = self.within(longest, allowance)
+            if trial and trial.epochs >= _FEWEST_THOROUGH_EPOCHS:
+                return trial
+        return None
 
     def within(self, trial: Trial | None, allowance: Allowance) -> Trial | None:
         """The trial with as many of its epochs as the allowance pays for, if that is any."""
@@ -144,6 +159,7 @@ class Ladder(NamedTuple):
         reading = share if trial.cached else 1
         is_first = trial.first_trained == self.model.stages()[self._firsts()[0]].name
         once = self.n_photos * (reading if is_first else 1) + _TRIAL_CHORES * allowance.chore
+        once += (trial.views - 1) * self.n_train * (1 - share)
         epoch = self.n_train * (share * allowance.step * tokens + reading - share)
         epoch += (self.n_photos - self.n_train) * reading + _EPOCH_CHORES * allowance.chore
         return once + trial.epochs * epoch
@@ -159,12 +175,15 @@ class Ladder(NamedTuple):
         counts = {min(math.ceil(depth * len(weighted)), len(weighted) - 1) for depth in _DEPTHS}
         return [weighted[-count] for count in sorted(counts) if count > 0]
 
-    def _on_cache(self, first: int, length: tuple[int, int, int], factor: float) -> Trial:
+    def _trial(
+        self, first: int, length: tuple[int, int, int], block_rate: float, views: int = 1
+    ) -> Trial:
         model, (updates, fewest, most) = self.model, length
         frozen, trained = (stage.name for stage in model.stages()[first - 1 : first + 1])
         epochs = min(max(math.ceil(updates / math.ceil(self.n_train / _BATCH)), fewest), most)
-        rate = (3e-4 if has_tokens(model, frozen) else 5e-4) * factor
+        rate = block_rate if has_tokens(model, frozen) else _CONVOLUTION_RATE
         # Maxima are large and all of one sign, so the head moves further at the same rate.
         head_rate = rate if model.with_maximum else 1e-3
-        cached = self.n_photos * entry_bytes(model, frozen) <= 0.9 * FeatureCache().capacity()
+        n_bytes = views * self.n_photos * entry_bytes(model, frozen)
+        cached = n_bytes <= 0.9 * FeatureCache().capacity()
         return Trial(frozen, trained, epochs, _BATCH, rate, head_rate, 1.0, cached)

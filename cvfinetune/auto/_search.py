@@ -23,7 +23,7 @@ from cvfinetune.optimizers import Diverged
 from cvfinetune.options import FitOptions
 from cvfinetune.tasks import Head, Heads, Score
 
-_FEWEST_MISTAKES = 15  # with fewer left, validation could not show what a further trial gains
+_FEWEST_MISTAKES = 15  # with fewer left, a plan of release 1.0 ends
 _NOTHING_LEFT = 0.005  # of the loss of guessing
 
 
@@ -114,7 +114,7 @@ class Search:
         """A quick trial finds out whether depth pays, unless the head has shown that already."""
         ladder, begun = self._ladder, iter(self.plan.trials)
         is_poor, quick = self._misfit > POOR_FIT, ladder.quick(not self.model.with_maximum)
-        if not (is_poor and ladder.thorough(self._after_flips(allowance), [])):
+        if not (is_poor and ladder.thorough(self._after_flips(allowance))):
             if not (trial := next(begun, None) or self._begun(ladder.within(quick, allowance))):
                 return
             yield trial
@@ -136,7 +136,7 @@ class Search:
         score = self.best.on_val
         if self.best is not self._latest or score.clear_gain(self._before.on_val) <= 0:
             return False
-        if score.mistakes is None:
+        if self.plan.allowance or score.mistakes is None:
             return self.folds.misfit(score, self._is_val) >= _NOTHING_LEFT
         return sum(score.mistakes) >= _FEWEST_MISTAKES
 
@@ -152,12 +152,8 @@ class Search:
         return allowance.less(2 * len(sample_for_flips(self.folds)))
 
     def _thorough(self, allowance: Allowance) -> Trial | None:
-        moved = "random_crop" if self.model.preprocessing.framing == "crop" else "random_zoom"
-        trial = self._ladder.thorough(self._after_flips(allowance), [moved, "color_jitter"])
-        if not trial or trial.name == self._latest.name:
+        if not (trial := self._ladder.thorough(self._after_flips(allowance))):
             return None
-        if not trial.augmentations:
-            return trial
         flips = harmless_flips(self.model, self.folds, self._latest.features)
         return dataclasses.replace(trial, augmentations=trial.augmentations + flips)
 

@@ -51,7 +51,7 @@ def plan(photos):
             model, shapes, photos, ladder if trains else None, lambda: model.machine.now
         )
         allowance = budget.allowance(minutes, 0.0, keep_size)
-        trials = ladder.within(ladder.quick(), allowance), ladder.thorough(allowance, ["any"])
+        trials = ladder.within(ladder.quick(), allowance), ladder.thorough(allowance)
         plan.seconds = allowance.passes * model.preprocessing.size**2 * PIXEL
         return model.preprocessing.size, *(trial and trial.epochs for trial in trials)
 

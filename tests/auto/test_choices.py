@@ -90,6 +90,16 @@ def test_no_flip_is_used_that_would_change_the_class(album, jobs):
     assert trial["augmentations"] == ["random_crop", "color_jitter", "vertical_flip"]
 
 
+def test_with_little_time_the_top_trains_on_augmented_views(album, jobs, monkeypatch):
+    monkeypatch.setattr("cvfinetune.auto._budget._SMALL_SET", 1)  # or it would take 1,100 photos
+    photos = photos_of(album, lambda label: album.blotches(), count=160)
+    album.fit(photos, model_type="tiny.Deeper", precision="fp32")
+    (trial,) = plan_of(jobs)["trials"]
+    assert (trial["first_trained"], trial["cached"]) == ("high", True)
+    args = jobs.at("run/fit_trials/from_high_augmented").yaml("meta/args.yml")
+    assert args["cache_views"] > 1
+
+
 def test_scores_are_out_of_fold_once_the_head_has_learnt_every_photo(album, jobs):
     album.fit(photos_of(album, lambda label: album.blotches()), only_head=True)
     main(["evaluate", "run", "-o", "again"])

@@ -61,6 +61,16 @@ class Pooled(Steady):
         ]
 
 
+class Deeper(Net):
+    """The same weights in more stages, so that a trial can train some of them."""
+
+    def stages(self):
+        low, _, *rest = super().stages()
+        middle = Stage("middle", self.conv2, ("conv2",))
+        return [low, middle, Stage("high", lambda x: F.relu(self.bn2(x)), ("bn2",)), *rest]
+
+
+ModelFactory.register("tiny.Deeper", Deeper)
 ModelFactory.register("tiny.Net", Net)
 ModelFactory.register("tiny.Pooled", Pooled)
 ModelFactory.register("tiny.Steady", Steady)
