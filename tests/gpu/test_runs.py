@@ -136,8 +136,10 @@ def assert_same_trials(jobs):
 @pytest.mark.hub
 @pytest.mark.slow
 def test_fit_on_real_birds(jobs, gpu, birds):
-    main(["fit", birds, "--input_size", "56", "-g0", "-o", "gpu"])
-    main(["fit", birds, "--input_size", "56", "--precision", "fp32", "-o", "cpu"])
+    # The backbone is named, since a GPU would otherwise buy a larger one than the CPU has.
+    fit = ["fit", birds, "--input_size", "56", "-mt", "facebook/dinov2-small"]
+    main([*fit, "-g0", "-o", "gpu"])
+    main([*fit, "--precision", "fp32", "-o", "cpu"])
     assert_same_trials(jobs)
 
 
