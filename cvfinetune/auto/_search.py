@@ -23,7 +23,7 @@ from cvfinetune.optimizers import Diverged
 from cvfinetune.options import FitOptions
 from cvfinetune.tasks import Head, Heads, Score
 
-_FEWEST_MISTAKES = 15  # with fewer left, a plan of release 1.0 ends
+_FEWEST_MISTAKES = 15  # with fewer left, validation could not show what a further trial gains
 _NOTHING_LEFT = 0.005  # of the loss of guessing
 
 
@@ -136,7 +136,7 @@ class Search:
         score = self.best.on_val
         if self.best is not self._latest or score.clear_gain(self._before.on_val) <= 0:
             return False
-        if self.plan.allowance or score.mistakes is None:
+        if score.mistakes is None:
             return self.folds.misfit(score, self._is_val) >= _NOTHING_LEFT
         return sum(score.mistakes) >= _FEWEST_MISTAKES
 
