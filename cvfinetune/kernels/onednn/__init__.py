@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from cvfinetune.errors import counted
 from cvfinetune.kernels import _half
 from cvfinetune.kernels.onednn import _library
 from cvfinetune.kernels.onednn._arrays import (
@@ -52,7 +53,7 @@ __all__: list[str] = []
 
 def describe() -> str:
     threads = _library.threads()
-    return f"{_library.version()}, {threads} thread{'s' * (threads > 1)}"
+    return f"{_library.version()}, {counted(threads, 'threads')}"
 
 
 def untested_build() -> str | None:

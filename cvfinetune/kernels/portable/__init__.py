@@ -9,6 +9,7 @@ import functools
 import numpy as np
 import threadpoolctl
 
+from cvfinetune.errors import counted
 from cvfinetune.kernels import _half
 from cvfinetune.kernels._threads import thread_count
 from cvfinetune.kernels.portable._activations import activate, activation_gradient
@@ -49,7 +50,7 @@ __all__: list[str] = []
 def describe() -> str:
     threads = _held_to(thread_count())
     blas = np.show_config("dicts").get("Build Dependencies", {}).get("blas", {}).get("name")
-    return f"NumPy {np.__version__} ({blas}), {threads} thread{'s' * (threads > 1)}"
+    return f"NumPy {np.__version__} ({blas}), {counted(threads, 'threads')}"
 
 
 def covers(operation: str, *arrays: np.ndarray) -> bool:
