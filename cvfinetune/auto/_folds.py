@@ -65,7 +65,7 @@ class Folds:
         return (self.numbers != VALIDATION) | (not self.photos.given_val)
 
     def heads(self, model: Model, features: np.ndarray, among: np.ndarray) -> Heads:
-        """`features` has a row for each of `places`, and `among` marks those to learn from."""
+        """`features` has a row for each of `places`, and `among` picks those to learn from."""
         photos = self.photos
         targets = photos.targets[self.places[among]]
         return photos.task.heads(model, features[among], targets, photos.is_unequal)

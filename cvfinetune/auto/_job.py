@@ -121,7 +121,7 @@ class Job:
             if not candidate.folder:  # the head, whose features have learnt from no label
                 insight = Insight(model, photos, candidate.features)
         show(f"Chose {search.best.trained}.")
-        write_results(folder, model, search.best, photos, insight, progress)
+        write_results(folder, model, search.kept(), photos, insight, progress)
         remove_trial_weights(folder)
 
     def _new_plan(self, started: float) -> Plan:

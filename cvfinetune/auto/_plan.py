@@ -13,7 +13,7 @@ _DEPTHS = (0.25, 0.5, 1.0)  # of the stages that have weights; the lowest always
 _BATCH = 16
 _THINNED = 0.3
 _VIEWS = 4  # of a photo, for an augmented trial on the cache
-_CONVOLUTION_RATE = 5e-4
+_BLOCK_RATE, _HURRIED_RATE, _CONVOLUTION_RATE = 1e-4, 3e-4, 5e-4
 # The updates that a trial aims at, and its fewest and most epochs.
 _QUICK, _THOROUGH = (300, 4, 8), (1200, 8, 16)
 _FEWEST_THOROUGH_EPOCHS = 3
@@ -117,11 +117,14 @@ class Ladder(NamedTuple):
     n_train: float
     n_photos: int
 
-    def quick(self, thinned: bool = True) -> Trial | None:
-        """The top quarter of the stages, on the cached output of the rest."""
+    def quick(self, thinned: bool = True, hurried: bool = False) -> Trial | None:
+        """The top quarter of the stages, on the cached output of the rest.
+
+        It is `hurried` if it stands in for a thorough trial, for which there is no time.
+        """
         if not (firsts := self._firsts()):
             return None
-        trial = self._trial(firsts[0], _QUICK, block_rate=3e-4)
+        trial = self._trial(firsts[0], _QUICK, _HURRIED_RATE if hurried else _BLOCK_RATE)
         thins = thinned and trial.cached and has_tokens(self.model, trial.frozen)
         return dataclasses.replace(trial, token_share=_THINNED if thins else 1.0)
 
@@ -130,7 +133,7 @@ class Ladder(NamedTuple):
         model, firsts = self.model, self._firsts()
         moved = "random_crop" if model.preprocessing.framing == "crop" else "random_zoom"
         for first in reversed(firsts):
-            plain = self._trial(first, _THOROUGH, block_rate=1e-4, views=_VIEWS)
+            plain = self._trial(first, _THOROUGH, _BLOCK_RATE, views=_VIEWS)
             longest = dataclasses.replace(
                 plain,
                 head_rate=plain.rate / 10 if model.with_maximum else plain.rate,

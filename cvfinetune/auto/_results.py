@@ -98,7 +98,7 @@ def write_run(
         folder.final, Classifier(model), known.arrays(), temperature=score.temperature, **position
     )
     scores = ", ".join(map(" ".join, results.summary().items()))
-    kind = "Validation" if is_learnt is None else "Cross-validation"
+    kind = "Validation" if is_learnt is None or trial else "Cross-validation"
     scores = f"{'Test' if photos.test else kind}: {scores}"
     show("\n".join([*results.verdict(), *results.notes(), scores]))
 

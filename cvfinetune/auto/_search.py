@@ -25,6 +25,9 @@ from cvfinetune.tasks import Head, Heads, Score
 
 _FEWEST_MISTAKES = 15  # with fewer left, validation could not show what a further trial gains
 _NOTHING_LEFT = 0.005  # of the loss of guessing
+# Trained blocks pull their own photos together, so only the others scatter as new ones will.
+_HELD_OUT_WEIGHT = 3
+_REFITTED = "refitted"
 
 
 @dataclass
@@ -63,7 +66,7 @@ class Candidate:
 
 @dataclass
 class Search:
-    """Changes `model` as it goes. `best` is the candidate to keep, of those so far.
+    """Changes `model` as it goes. `best` is the best candidate of those so far.
 
     Attributes:
         decided: Stores the plan, whenever more of it is decided.
@@ -110,10 +113,31 @@ class Search:
             )
             yield candidate
 
+    def kept(self) -> Candidate:
+        """The best, once all are tried. A trial's refitted head learns the held-out photos too.
+
+        Their score stays that of the head before, and so is out of fold.
+        """
+        best, model = self.best, self.model
+        if best.settings.get("head") != _REFITTED or not self._learns_held_out:
+            return best
+        best.weights.load_into(model, keep_head=True)
+        rows = np.repeat(np.arange(len(best.features)), np.where(self._is_val, _HELD_OUT_WEIGHT, 1))
+        heads = self.folds.heads(model, best.features, rows)
+        heads.to_train(model.task.smoothing).put_into(model.clf_layer)
+        weights = Weights.of_model(model)
+        return dataclasses.replace(best, learnt=self.folds.learnable, weights=weights)
+
+    @property
+    def _learns_held_out(self) -> bool:
+        """Not in a run that release 1.0 began, and never a user's own validation photos."""
+        return bool(self.plan.allowance) and not self._photos.given_val
+
     def _chosen_trials(self, allowance: Allowance) -> Iterator[Trial]:
         """A quick trial finds out whether depth pays, unless the head has shown that already."""
         ladder, begun = self._ladder, iter(self.plan.trials)
-        is_poor, quick = self._misfit > POOR_FIT, ladder.quick(not self.model.with_maximum)
+        is_poor = self._misfit > POOR_FIT
+        quick = ladder.quick(thinned=not self.model.with_maximum, hurried=is_poor)
         if not (is_poor and ladder.thorough(self._after_flips(allowance))):
             if not (trial := next(begun, None) or self._begun(ladder.within(quick, allowance))):
                 return
@@ -192,7 +216,7 @@ class Search:
         n = _clearly_best(scores)
         on_val = folds.score(logits[n][is_val[folds.scored]], is_val)
         score, marked, learnt = on_val, is_val, ~is_val
-        if self.plan.allowance and not self._photos.given_val:
+        if self._learns_held_out:
             score, marked, learnt = scores[n], folds.scored, folds.learnable
         folds.heads(model, features, learnt).solved(regularisations[n]).put_into(model.clf_layer)
         about = "head", "the head", regularisations[n]._asdict()
@@ -215,7 +239,7 @@ class Search:
 
         # The trained head has seen only thinned tokens, and features that kept changing.
         features, own = self._recomputed(trial), Head.of(model.clf_layer)
-        heads = {"refitted": self._heads(features).to_train(model.task.smoothing), "trained": own}
+        heads = {_REFITTED: self._heads(features).to_train(model.task.smoothing), "trained": own}
         scores = [self.folds.score(head(features[is_val]), is_val) for head in heads.values()]
         kind, score = list(zip(heads, scores, strict=True))[_clearly_best(scores)]
         heads[kind].put_into(model.clf_layer)

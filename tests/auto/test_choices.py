@@ -109,6 +109,26 @@ def test_scores_are_out_of_fold_once_the_head_has_learnt_every_photo(album, jobs
     assert jobs.at("run").yaml("fit.yml")["tried"][0]["scored_by"] == "cross-validation"
 
 
+def test_a_trials_head_learns_held_out_photos_after_it_is_scored(album, jobs):
+    """The same split as a user's own `val/` shows what is learnt without them."""
+    drawn = album.fit(album.colours())
+    for row in album.rows():
+        path = Path(row["path"])
+        album.save(Image.open(path), f"given/{row['split']}/{row['label']}/{path.name}")
+    given = album.fit("given", "other")
+    for run in ("run", "other"):
+        assert jobs.at(run).yaml("fit.yml")["chosen"] == "from_high_augmented"
+
+    def probabilities(results):
+        return sorted(outcome.probability for outcome in results.outcomes)
+
+    honest = pytest.approx(probabilities(given.evaluate()), abs=1e-3)
+    assert probabilities(drawn.evaluate()) == honest
+    assert probabilities(drawn.evaluate("given/val")) != honest
+    assert drawn.evaluate("given/val").trained_on
+    assert not given.evaluate("given/val").trained_on
+
+
 def test_a_users_own_validation_photos_are_never_learnt(album):
     """There are more of them than of the training photos, and their labels are swapped."""
     album.colours("photos/train", red=12, green=12)

@@ -21,7 +21,8 @@ def test_a_folder_becomes_a_model_with_its_record(album, jobs, capsys):
     assert "Tried high and above" in printed
     assert f"Chose {chosen['trained']}" in printed
     assert "What was tried" in Path("run/report.html").read_text()
-    assert [name for name in run.files if name.endswith(".npz")] == ["clf_final.npz"]
+    archives = [name for name in run.files if name.endswith(".npz")]
+    assert archives == ["clf_final.npz", "meta/out_of_fold.npz"]
 
     assert scores["test/main/accuracy"] == pytest.approx(model.evaluate("new").accuracy)
     assert scores["test/main/accuracy"] > 0.85
