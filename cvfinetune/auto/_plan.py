@@ -15,8 +15,8 @@ _THINNED = 0.3
 _VIEWS = 4  # of a photo, for an augmented trial on the cache
 _BLOCK_RATE, _HURRIED_RATE, _CONVOLUTION_RATE = 1e-4, 3e-4, 5e-4
 # The updates that a trial aims at, and its fewest and most epochs.
-_QUICK, _THOROUGH = (300, 4, 8), (1200, 8, 16)
-_FEWEST_THOROUGH_EPOCHS = 3
+_QUICK, _DEEPER, _THOROUGH = (300, 4, 8), (500, 8, 12), (1200, 8, 16)
+_FEWEST_AUGMENTED_EPOCHS = 3
 _TRIAL_CHORES, _EPOCH_CHORES = 12, 2
 _TOKEN_OVERHEAD = 0.15  # a step on few tokens is less efficient
 
@@ -125,25 +125,27 @@ class Ladder(NamedTuple):
         if not (firsts := self._firsts()):
             return None
         trial = self._trial(firsts[0], _QUICK, _HURRIED_RATE if hurried else _BLOCK_RATE)
-        thins = thinned and trial.cached and has_tokens(self.model, trial.frozen)
-        return dataclasses.replace(trial, token_share=_THINNED if thins else 1.0)
+        return self._thinned(trial) if thinned else trial
+
+    def deeper(self, allowance: Allowance) -> Trial | None:
+        """After a quick trial that paid: twice its depth, on augmented views in the cache."""
+        first = self._firsts()[:2][-1]
+        trial = self._thinned(self._augmented(first, _DEEPER))
+        if self.model.with_maximum or trial.token_share == 1:  # only thinned tokens make it cheap
+            return self.thorough(allowance)
+        return self._long_enough(trial, allowance)
 
     def thorough(self, allowance: Allowance) -> Trial | None:
         """The deepest augmented trial for which the allowance has enough epochs."""
-        model, firsts = self.model, self._firsts()
-        moved = "random_crop" if model.preprocessing.framing == "crop" else "random_zoom"
+        firsts = self._firsts()
         for first in reversed(firsts):
-            plain = self._trial(first, _THOROUGH, _BLOCK_RATE, views=_VIEWS)
+            plain = self._augmented(first, _THOROUGH)
             longest = dataclasses.replace(
                 plain,
-                head_rate=plain.rate / 10 if model.with_maximum else plain.rate,
+                head_rate=plain.rate / 10 if self.model.with_maximum else plain.rate,
                 cached=plain.cached and first != firsts[-1],
-                layer_decay=0.85,
-                augmentations=[moved, "color_jitter"],
-                grad_clip=1.0,
             )
-            trial = self.within(longest, allowance)
-            if trial and trial.epochs >= _FEWEST_THOROUGH_EPOCHS:
+            if trial := self._long_enough(longest, allowance):
                 return trial
         return None
 
@@ -177,6 +179,20 @@ class Ladder(NamedTuple):
         weighted = [n for n, stage in enumerate(self.model.stages()[:-1]) if stage.links]
         counts = {min(math.ceil(depth * len(weighted)), len(weighted) - 1) for depth in _DEPTHS}
         return [weighted[-count] for count in sorted(counts) if count > 0]
+
+    def _long_enough(self, trial: Trial, allowance: Allowance) -> Trial | None:
+        paid = self.within(trial, allowance)
+        return paid if paid and paid.epochs >= _FEWEST_AUGMENTED_EPOCHS else None
+
+    def _thinned(self, trial: Trial) -> Trial:
+        thins = trial.cached and has_tokens(self.model, trial.frozen)
+        return dataclasses.replace(trial, token_share=_THINNED if thins else 1.0)
+
+    def _augmented(self, first: int, length: tuple[int, int, int]) -> Trial:
+        moved = "random_crop" if self.model.preprocessing.framing == "crop" else "random_zoom"
+        trial = self._trial(first, length, _BLOCK_RATE, views=_VIEWS)
+        changes = [moved, "color_jitter"]
+        return dataclasses.replace(trial, layer_decay=0.85, augmentations=changes, grad_clip=1.0)
 
     def _trial(
         self, first: int, length: tuple[int, int, int], block_rate: float, views: int = 1

@@ -23,8 +23,9 @@ from cvfinetune.optimizers import Diverged
 from cvfinetune.options import FitOptions
 from cvfinetune.tasks import Head, Heads, Score
 
-_FEWEST_MISTAKES = 15  # with fewer left, validation could not show what a further trial gains
-_NOTHING_LEFT = 0.005  # of the loss of guessing
+_FEWEST_MISTAKES = 15  # in validation, for a further trial of a run that release 1.0 began
+# Shares of the loss of guessing, below which the head or the quick trial calls for nothing more.
+_FROZEN_DO, _NOTHING_LEFT = 0.02, 0.005
 # Trained blocks pull their own photos together, so only the others scatter as new ones will.
 _HELD_OUT_WEIGHT = 3
 _REFITTED = "refitted"
@@ -143,40 +144,43 @@ class Search:
                 return
             yield trial
             allowance = allowance.less(ladder.cost(trial, allowance))
-            if not self._calls_for_more():
+            left = self.folds.misfit(self.best.on_val, self._is_val)
+            if not self._paid() or self._misfit < _FROZEN_DO or left < _NOTHING_LEFT:
                 return
-        if trial := next(begun, None) or self._begun(self._thorough(allowance)):
+        last = ladder.thorough if is_poor else ladder.deeper
+        if trial := next(begun, None) or self._begun(self._with_flips(last, allowance)):
             yield trial
 
     def _listed_trials(self) -> Iterator[Trial]:
         """For a run that release 1.0 began."""
         for trial in self.plan.trials:
             yield trial
-            if not self._calls_for_more():
+            mistakes = self.best.on_val.mistakes
+            if not self._paid() or (mistakes is not None and sum(mistakes) < _FEWEST_MISTAKES):
                 return
 
-    def _calls_for_more(self) -> bool:
-        """Whether the latest trial clearly paid, and left something to gain."""
-        score = self.best.on_val
-        if self.best is not self._latest or score.clear_gain(self._before.on_val) <= 0:
-            return False
-        if score.mistakes is None:
-            return self.folds.misfit(score, self._is_val) >= _NOTHING_LEFT
-        return sum(score.mistakes) >= _FEWEST_MISTAKES
+    def _paid(self) -> bool:
+        """Whether the latest trial was clearly better than the best before it."""
+        return self.best is self._latest and self.best.on_val.clear_gain(self._before.on_val) > 0
 
     def _prefers(self, new: Candidate, old: Candidate) -> bool:
-        """Where validation cannot tell a trial from the head, cross-validation does."""
-        if old.folder or not self.plan.allowance:
+        """Where validation cannot tell them apart, more depth wins if there is a sign that it pays.
+
+        That is a poor fit in cross-validation, or an earlier trial that has paid.
+        """
+        if not self.plan.allowance:
             return new.on_val.beats(old.on_val)
-        if self._misfit > POOR_FIT:
+        if self._misfit > POOR_FIT or old.folder:
             return new.on_val.beats(old.on_val) or old.on_val.clear_gain(new.on_val) <= 0
         return new.on_val.beats(old.on_val) and new.on_val.clear_gain(old.on_val) > 0
 
     def _after_flips(self, allowance: Allowance) -> Allowance:
         return allowance.less(2 * len(sample_for_flips(self.folds)))
 
-    def _thorough(self, allowance: Allowance) -> Trial | None:
-        if not (trial := self._ladder.thorough(self._after_flips(allowance))):
+    def _with_flips(
+        self, planned: Callable[[Allowance], Trial | None], allowance: Allowance
+    ) -> Trial | None:
+        if not (trial := planned(self._after_flips(allowance))):
             return None
         flips = harmless_flips(self.model, self.folds, self._latest.features)
         return dataclasses.replace(trial, augmentations=trial.augmentations + flips)
