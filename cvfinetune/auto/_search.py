@@ -28,7 +28,7 @@ _FEWEST_MISTAKES = 15  # in validation, for a further trial of a run that releas
 _FROZEN_DO, _NOTHING_LEFT = 0.02, 0.005
 # Trained blocks pull their own photos together, so only the others scatter as new ones will.
 _HELD_OUT_WEIGHT = 3
-_REFITTED = "refitted"
+_TRAINED = "trained"
 
 
 @dataclass
@@ -42,6 +42,7 @@ class Candidate:
             are out of fold.
         features: What its head reads of each photo.
         folder: Its run, if it had one.
+        trained_head: The one that this run ended with.
     """
 
     name: str
@@ -54,6 +55,7 @@ class Candidate:
     weights: Weights
     features: np.ndarray
     folder: RunFolder | None = None
+    trained_head: Head | None = None
 
     @property
     def is_out_of_fold(self) -> bool:
@@ -115,17 +117,18 @@ class Search:
             yield candidate
 
     def kept(self) -> Candidate:
-        """The best, once all are tried. A trial's refitted head learns the held-out photos too.
+        """The best, once all are tried. A trial's solved head learns the held-out photos too.
 
         Their score stays that of the head before, and so is out of fold.
         """
-        best, model = self.best, self.model
-        if best.settings.get("head") != _REFITTED or not self._learns_held_out:
+        best, model, kind = self.best, self.model, self.best.settings.get("head", _TRAINED)
+        if not best.trained_head or kind == _TRAINED or not self._learns_held_out:
             return best
         best.weights.load_into(model, keep_head=True)
         rows = np.repeat(np.arange(len(best.features)), np.where(self._is_val, _HELD_OUT_WEIGHT, 1))
         heads = self.folds.heads(model, best.features, rows)
-        heads.to_train(model.task.smoothing).put_into(model.clf_layer)
+        head = heads.after_training(best.trained_head, model.task.smoothing)[kind]
+        head.put_into(model.clf_layer)
         weights = Weights.of_model(model)
         return dataclasses.replace(best, learnt=self.folds.learnable, weights=weights)
 
@@ -243,14 +246,14 @@ class Search:
 
         # The trained head has seen only thinned tokens, and features that kept changing.
         features, own = self._recomputed(trial), Head.of(model.clf_layer)
-        heads = {_REFITTED: self._heads(features).to_train(model.task.smoothing), "trained": own}
+        heads = self._heads(features).after_training(own, model.task.smoothing) | {_TRAINED: own}
         scores = [self.folds.score(head(features[is_val]), is_val) for head in heads.values()]
         kind, score = list(zip(heads, scores, strict=True))[_clearly_best(scores)]
         heads[kind].put_into(model.clf_layer)
         weights = Weights.of_model(model)
         own.put_into(model.clf_layer)  # a deeper trial goes on from here
         about = trial.name, trained, dataclasses.asdict(trial) | {"steps": updates, "head": kind}
-        return Candidate(*about, score, score, is_val, ~is_val, weights, features, folder)
+        return Candidate(*about, score, score, is_val, ~is_val, weights, features, folder, own)
 
     def _recomputed(self, trial: Trial) -> np.ndarray:
         model, paths, progress = self.model, self._photos.paths, not self.asked.no_progress

@@ -77,22 +77,29 @@ class Heads:
         self._prior = variance / (np.square(trust) if self._axes is None else np.ones(size))
         self._whitenings: dict[float, np.ndarray] = {}
 
-    def solved(self, regularisation: Regularisation) -> Head:
+    def solved(self, regularisation: Regularisation, around: Head | None = None) -> Head:
+        """The penalty is on the distance from `around`, or else from zero."""
         whiten, features = self._whitening(regularisation.shrinkage), self._features
         decay = regularisation.penalty / len(features)
+        given = features @ around.W.T + around(self._centre) if around else 0
 
         def loss_and_gradient(x: np.ndarray) -> tuple[float, np.ndarray]:
             w, b = x[:, :-1], x[:, -1]
-            loss, errors = self._loss_and_errors(features @ (w @ whiten).T + b)
+            loss, errors = self._loss_and_errors(features @ (w @ whiten).T + b + given)
             loss = decay / 2 * np.vdot(w, w) + loss
             return float(loss), np.c_[errors.T @ features @ whiten.T + decay * w, errors.sum(0)]
 
         x = _minimise(loss_and_gradient, np.zeros((self._n_rows, len(whiten) + 1), np.float32))
-        return self._uncentred(x[:, :-1] @ whiten, x[:, -1])
+        head = self._uncentred(x[:, :-1] @ whiten, x[:, -1])
+        return Head(head.W + around.W, head.b + around.b) if around else head
 
     def to_train(self, smoothing: float) -> Head:
-        """The head from which training starts, and that it gets again on the trained features."""
+        """The head from which training starts."""
         return self.solved(self.regularisations[0])
+
+    def after_training(self, trained: Head, smoothing: float) -> dict[str, Head]:
+        """By name, the heads that may replace the `trained` one. The first is the usual choice."""
+        return {"refitted": self.to_train(smoothing)}
 
     def _loss_and_errors(self, logits: np.ndarray) -> tuple[Any, np.ndarray]:
         """The mean over the photos, summed over the rows, and its gradient."""

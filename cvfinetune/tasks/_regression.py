@@ -14,7 +14,7 @@ import chainer.functions as F
 import numpy as np
 
 from cvfinetune.errors import UserError
-from cvfinetune.tasks._heads import Heads, Regularisation
+from cvfinetune.tasks._heads import Head, Heads, Regularisation
 from cvfinetune.tasks._predictions import Answered
 from cvfinetune.tasks._results import Case, Gallery, Plot, Results, Table, percent
 from cvfinetune.tasks._targets import LabelRow, Target, names_in
@@ -25,6 +25,7 @@ _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?", re.ASCII)
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 _PAIR = r"([^=;]+)=([^=;]*)(?:;|$)"
 _COVERAGE = 0.9
+_CORRECTION = Regularisation(0.7, 3000)
 _MOST_STRATA, _FEWEST_IN_STRATUM = 10, 14
 _MOST_DOTS, _MOST_PHOTOS = 2000, 24
 
@@ -154,6 +155,14 @@ class RidgeHeads(Heads):
     regularisations: ClassVar = [
         Regularisation(0.7, penalty) for penalty in (300, 1000, 3000, 100, 10)
     ]
+
+    def after_training(self, trained: Head, smoothing: float) -> dict[str, Head]:
+        """A fresh head fits what the blocks memorised, and a heavier penalty shrinks its values.
+
+        One that is held close to the trained head does neither.
+        """
+        corrected = self.solved(_CORRECTION, around=trained)
+        return {"corrected": corrected} | super().after_training(trained, smoothing)
 
 
 @dataclasses.dataclass(frozen=True)

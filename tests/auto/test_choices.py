@@ -129,6 +129,18 @@ def test_a_trials_head_learns_held_out_photos_after_it_is_scored(album, jobs):
     assert not given.evaluate("given/val").trained_on
 
 
+def test_a_trials_head_for_numbers_is_corrected_and_learns_held_out_photos(album, jobs):
+    model = album.fit(album.table("regression"), **album.reading("regression"))
+    record = jobs.at("run").yaml("fit.yml")
+    (chosen,) = (each for each in record["tried"] if each["name"] == record["chosen"])
+    assert chosen["settings"]["head"] == "corrected"
+    assert model.evaluate().r2 == pytest.approx(chosen["r2"], abs=1e-3)
+    paths, truths, before = zip(*model.evaluate().outcomes, strict=True)
+    after = [prediction.values for prediction in model.predict(list(paths))]
+    errors = [np.square(np.subtract(values, truths)).mean(0) for values in (before, after)]
+    assert (errors[1] < 0.99 * errors[0]).all()
+
+
 def test_a_users_own_validation_photos_are_never_learnt(album):
     """There are more of them than of the training photos, and their labels are swapped."""
     album.colours("photos/train", red=12, green=12)

@@ -6,7 +6,14 @@ import tiny
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import LogisticRegression, Ridge
 
-from cvfinetune.tasks import Classification, MultiLabel, Regression, Regularisation, _classification
+from cvfinetune.tasks import (
+    Classification,
+    Head,
+    MultiLabel,
+    Regression,
+    Regularisation,
+    _classification,
+)
 
 
 def heads_for(task, features, targets, balanced=False):
@@ -70,6 +77,26 @@ def test_the_head_for_numbers(data):
     head = heads_for(Regression(), features, values).solved(Regularisation(0, 60))
     theirs = Ridge(alpha=30).fit(x := whitened(features), values)  # its loss is not halved either
     np.testing.assert_allclose(head(features), theirs.predict(x), atol=3e-2)
+
+
+def test_a_head_around_another_learns_what_that_one_gets_wrong(data):
+    features, _ = data
+    rng = np.random.default_rng(1)
+    values = (features[:, :3] + rng.normal(0, 1, (200, 3))).astype("f")
+    given = Head(rng.normal(0, 0.3, (3, 8)).astype("f"), np.ones(3, "f"))
+    head = heads_for(Regression(), features, values).solved(Regularisation(0, 600), around=given)
+    theirs = Ridge(alpha=300).fit(x := whitened(features), values - given(features))
+    np.testing.assert_allclose(head(features), given(features) + theirs.predict(x), atol=3e-2)
+
+
+def test_a_trained_head_for_numbers_is_corrected_without_learning_the_noise():
+    rng = np.random.default_rng(0)
+    features, new = rng.normal(size=(2, 200, 150)).astype("f")
+    right = Head(np.tile(np.eye(1, 150, dtype="f"), (3, 1)), np.zeros(3, "f"))
+    values = right(features) + rng.normal(0, 0.5, (200, 3)).astype("f")
+    heads = heads_for(Regression(), features, values).after_training(right._replace(b=1), 0)
+    usual, fresh = (np.square(head(new) - right(new)).mean() for head in heads.values())
+    assert usual < 0.02 < 0.2 < fresh
 
 
 def test_few_photos_give_the_head_that_their_repeats_do(data):
