@@ -25,7 +25,8 @@ _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?", re.ASCII)
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 _PAIR = r"([^=;]+)=([^=;]*)(?:;|$)"
 _COVERAGE = 0.9
-_CORRECTION = Regularisation(0.7, 3000)
+# A small set's trial is short and leaves its head unfinished, so that is held less tightly.
+_CORRECTION_PENALTY, _MOST_PENALTY_PER_PHOTO = 3000, 4
 _MOST_STRATA, _FEWEST_IN_STRATUM = 10, 14
 _MOST_DOTS, _MOST_PHOTOS = 2000, 24
 
@@ -161,7 +162,8 @@ class RidgeHeads(Heads):
 
         One that is held close to the trained head does neither.
         """
-        corrected = self.solved(_CORRECTION, around=trained)
+        penalty = min(_CORRECTION_PENALTY, _MOST_PENALTY_PER_PHOTO * len(self._targets))
+        corrected = self.solved(Regularisation(0.7, penalty), around=trained)
         return {"corrected": corrected} | super().after_training(trained, smoothing)
 
 
