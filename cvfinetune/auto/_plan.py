@@ -189,9 +189,10 @@ class Ladder(NamedTuple):
         return dataclasses.replace(trial, token_share=_THINNED if thins else 1.0)
 
     def _augmented(self, first: int, length: tuple[int, int, int]) -> Trial:
-        moved = "random_crop" if self.model.preprocessing.framing == "crop" else "random_zoom"
+        zoom = ["random_zoom"] if self.model.task.bears_zoom else []
+        moves = ["random_crop"] if self.model.preprocessing.framing == "crop" else zoom
         trial = self._trial(first, length, _BLOCK_RATE, views=_VIEWS)
-        changes = [moved, "color_jitter"]
+        changes = [*moves, "color_jitter"]
         return dataclasses.replace(trial, layer_decay=0.85, augmentations=changes, grad_clip=1.0)
 
     def _trial(

@@ -98,7 +98,7 @@ class Search:
         yield self.best
         if self.asked.only_head:
             return
-        self._heads(features).to_train(self.model.task.smoothing).put_into(self.model.clf_layer)
+        self._starting_head(features).put_into(self.model.clf_layer)
         self._latest = self.best
         allowance = self.plan.allowance
         for trial in self._chosen_trials(allowance) if allowance else self._listed_trials():
@@ -229,6 +229,10 @@ class Search:
         about = "head", "the head", regularisations[n]._asdict()
         head = Candidate(*about, score, on_val, marked, learnt, Weights.of_model(model), features)
         return head, folds.misfit(scores[n])
+
+    def _starting_head(self, features: np.ndarray) -> Head:
+        heads, smoothing = self._heads(features), self.model.task.smoothing
+        return heads.to_relearn(smoothing) if self._misfit > POOR_FIT else heads.to_train(smoothing)
 
     def _trained(self, trial: Trial) -> Candidate:
         model, is_val, allowance = self.model, self._is_val, self.plan.allowance

@@ -27,8 +27,14 @@ def train(
     resume_command: str,
 ) -> None:
     options = _options(asked, trial, model, folder.path, photos.is_unequal)
+    loss = model.task.heads.trial_loss
     with _diverted(folder.messages):
-        tuner = Finetuner(options, photos=photos.annotations(is_val), weights=model)
+        tuner = Finetuner(
+            options,
+            photos=photos.annotations(is_val),
+            weights=model,
+            classifier_kwargs={"loss_func": loss} if loss else None,
+        )
         tuner.run(resume_command=resume_command)
 
 

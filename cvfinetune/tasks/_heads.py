@@ -55,6 +55,9 @@ class Heads:
     ]
     """The first is taken unless validation clearly prefers another."""
 
+    trial_loss: ClassVar[Callable[..., chainer.Variable] | None] = None
+    """In place of the task's loss, one that ignores what `after_training` makes up for."""
+
     def __init__(self, model: Any, features: np.ndarray, targets: np.ndarray, balanced: bool):
         self._task, self._n_rows = model.task, model.n_classes
         self._targets, self._balanced = targets, balanced
@@ -96,6 +99,10 @@ class Heads:
     def to_train(self, smoothing: float) -> Head:
         """The head from which training starts."""
         return self.solved(self.regularisations[0])
+
+    def to_relearn(self, smoothing: float) -> Head:
+        """The same where these features fit poorly, so that training has to change them much."""
+        return self.to_train(smoothing)
 
     def after_training(self, trained: Head, smoothing: float) -> dict[str, Head]:
         """By name, the heads that may replace the `trained` one. The first is the usual choice."""

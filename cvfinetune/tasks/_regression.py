@@ -27,6 +27,9 @@ _PAIR = r"([^=;]+)=([^=;]*)(?:;|$)"
 _COVERAGE = 0.9
 # A small set's trial is short and leaves its head unfinished, so that is held less tightly.
 _CORRECTION_PENALTY, _MOST_PENALTY_PER_PHOTO = 3000, 4
+# For each photo. A smaller set has too few updates to grow a weak head, so it gets less.
+_RELEARNING_PENALTY, _PHOTOS_FOR_FULL_PENALTY = 32, 1000
+_KEPT_OFFSET = 0.1
 _MOST_STRATA, _FEWEST_IN_STRATUM = 10, 14
 _MOST_DOTS, _MOST_PHOTOS = 2000, 24
 
@@ -41,6 +44,18 @@ class SquaredError(Loss):
 
     def each(self, logits: chainer.Variable, targets: Any) -> chainer.Variable:
         return F.square(logits - targets)
+
+
+class _CentredSquaredError(SquaredError):
+    """In training, it leaves out most of the error that a batch's photos share.
+
+    Each update shifts all outputs together, and undoing that would take up the next ones.
+    """
+
+    def each(self, logits: chainer.Variable, targets: Any) -> chainer.Variable:
+        if chainer.config.train:
+            logits = logits - (1 - _KEPT_OFFSET) * F.mean(logits - targets, axis=0, keepdims=True)
+        return super().each(logits, targets)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -156,6 +171,13 @@ class RidgeHeads(Heads):
     regularisations: ClassVar = [
         Regularisation(0.7, penalty) for penalty in (300, 1000, 3000, 100, 10)
     ]
+    trial_loss = _CentredSquaredError()
+
+    def to_relearn(self, smoothing: float) -> Head:
+        """The usual head leans on faint features, which the first updates turn into noise."""
+        n_photos, (shrinkage, usual) = len(self._targets), self.regularisations[0]
+        penalty = _RELEARNING_PENALTY * n_photos * min(n_photos / _PHOTOS_FOR_FULL_PENALTY, 1)
+        return self.solved(Regularisation(shrinkage, max(penalty, usual)))
 
     def after_training(self, trained: Head, smoothing: float) -> dict[str, Head]:
         """A fresh head fits what the blocks memorised, and a heavier penalty shrinks its values.
@@ -163,8 +185,14 @@ class RidgeHeads(Heads):
         One that is held close to the trained head does neither.
         """
         penalty = min(_CORRECTION_PENALTY, _MOST_PENALTY_PER_PHOTO * len(self._targets))
-        corrected = self.solved(Regularisation(0.7, penalty), around=trained)
+        corrected = self.solved(Regularisation(0.7, penalty), around=self._rescaled(trained))
         return {"corrected": corrected} | super().after_training(trained, smoothing)
+
+    def _rescaled(self, head: Head) -> Head:
+        """By least squares. A short trial may not have grown its values to their full size."""
+        values = self._features @ head.W.T
+        gains = (values * self._targets).sum(0) / (np.square(values).sum(0) + 1e-12)
+        return self._uncentred(head.W * gains[:, None], self._targets.mean(0))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -178,6 +206,7 @@ class Regression(Task):
     name, loss, metric = "regression", SquaredError, "r2"
     columns = "target", "value", "low", "high"
     results, heads = ValueResults, RidgeHeads
+    bears_zoom = False  # a number may be a size or a count
 
     margins: tuple[float, ...] = ()
 

@@ -92,6 +92,9 @@ class Task:
     smoothing: ClassVar[float] = 0.0
     """The label smoothing under which `fit` trains."""
 
+    bears_zoom: ClassVar[bool] = True
+    """Whether a target still holds when `fit` cuts a little off the edges of a whole frame."""
+
     results: ClassVar[type[Results]] = Results
     heads: ClassVar[type[Heads]] = Heads
 

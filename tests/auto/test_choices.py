@@ -134,6 +134,7 @@ def test_a_trials_head_for_numbers_is_corrected_and_learns_held_out_photos(album
     record = jobs.at("run").yaml("fit.yml")
     (chosen,) = (each for each in record["tried"] if each["name"] == record["chosen"])
     assert chosen["settings"]["head"] == "corrected"
+    assert "random_zoom" not in chosen["settings"]["augmentations"]
     assert model.evaluate().r2 == pytest.approx(chosen["r2"], abs=1e-3)
     paths, truths, before = zip(*model.evaluate().outcomes, strict=True)
     after = [prediction.values for prediction in model.predict(list(paths))]

@@ -1,5 +1,6 @@
 """The solved heads, against scikit-learn's."""
 
+import chainer
 import numpy as np
 import pytest
 import tiny
@@ -97,6 +98,29 @@ def test_a_trained_head_for_numbers_is_corrected_without_learning_the_noise():
     heads = heads_for(Regression(), features, values).after_training(right._replace(b=1), 0)
     usual, fresh = (np.square(head(new) - right(new)).mean() for head in heads.values())
     assert usual < 0.02 < 0.2 < fresh
+
+
+def test_a_trained_head_whose_numbers_are_too_small_is_scaled_up():
+    features, new = np.random.default_rng(0).normal(size=(2, 200, 150)).astype("f")
+    right = Head(np.eye(3, 150, dtype="f"), np.zeros(3, "f"))
+    weak = right._replace(W=right.W * np.float32([[0.2], [0.5], [1]]))
+    usual, _ = heads_for(Regression(), features, right(features)).after_training(weak, 0).values()
+    np.testing.assert_allclose(usual(new), right(new), atol=1e-3)
+
+
+@pytest.mark.parametrize(("n_photos", "least", "most"), [(50, 0.99, 1.01), (1000, 0.02, 0.2)])
+def test_only_a_large_set_relearns_numbers_from_a_weak_head(n_photos, least, most):
+    features = np.random.default_rng(0).normal(size=(n_photos, 8)).astype("f")
+    heads = heads_for(Regression(), features, features[:, :3].copy())
+    assert least < heads.to_relearn(0)(features).std() / heads.to_train(0)(features).std() < most
+
+
+def test_a_trial_for_numbers_trains_little_on_an_offset_but_validates_it_in_full():
+    loss, values = Regression.heads.trial_loss, np.float32([[1, 0], [-1, 0]])
+    assert loss(values + np.float32([3, -3]), values).item() == pytest.approx(0.09, rel=1e-5)
+    assert loss(-values, values).item() == pytest.approx(2)
+    with chainer.using_config("train", False):
+        assert loss(values + 3, values).item() == pytest.approx(9)
 
 
 def test_few_photos_give_the_head_that_their_repeats_do(data):
