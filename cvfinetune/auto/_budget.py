@@ -24,7 +24,7 @@ from cvfinetune.kernels import arithmetic
 from cvfinetune.models import Model
 
 # Passes for each photo. On a CPU, that is at most twice the time of the script in benchmarks/.
-_ON_A_GPU, _IN_BFLOAT16, _IN_FLOAT32, _IF_FROZEN_DO = 200, 14.5, 8, 3
+_ON_A_GPU, _IN_BFLOAT16, _IN_FLOAT32, _IF_FROZEN_DO = 200, 14.5, 10.5, 3
 _SMALL_SET = 1100  # a set of fewer photos may take as long, if depth pays
 _LEAST = 0.375  # of the side of the weights' own input
 _STEPS_DOWN = ((0.75, 1.0), (0.5, 0.4), (0.0, 0.0))  # down to this size, this share of the epochs
