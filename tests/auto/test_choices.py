@@ -91,6 +91,7 @@ def test_no_flip_is_used_that_would_change_the_class(album, jobs):
 
 
 def test_with_little_time_the_top_trains_on_augmented_views(album, jobs, monkeypatch):
+    monkeypatch.setattr("cvfinetune.auto._budget._IN_FLOAT32", 8)  # too few for all stages
     monkeypatch.setattr("cvfinetune.auto._budget._SMALL_SET", 1)  # or it would take 1,100 photos
     photos = photos_of(album, lambda label: album.blotches(), count=160)
     album.fit(photos, model_type="tiny.Deeper", precision="fp32")
